@@ -1,0 +1,60 @@
+import functools
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+from tests.support.triton_tools import INTERPRETED, correct_interpreter_rounding
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("seeded")
+
+if INTERPRETED:
+    correct_interpreter_rounding()
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+    os.environ["OMP_NUM_THREADS"] = "1"  # For the processes that tests start.
+
+
+def pytest_collection_modifyitems(items):
+    if torch.cuda.is_available():
+        return
+    for item in items:
+        if item.get_closest_marker("gpu"):
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+        if item.get_closest_marker("kernel") and not INTERPRETED:
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU or TRITON_INTERPRET=1"))
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def device():
+    """The GPU where there is one, so that the same tests cover both machines."""
+    return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """`checkpoint("flux2")` gives a small model's class and a folder with its BF16 weights. Do not write to it."""
+    from tests.support.models import build
+
+    @functools.cache
+    def save(name, **changes):
+        model, folder = build(name, **changes), tmp_path_factory.mktemp(name)
+        torch.nn.Module.to(model, torch.bfloat16).save_pretrained(folder)
+        return type(model), folder
+
+    return save
+
+
+@pytest.fixture
+def fast_paths(monkeypatch):
+    """Without a GPU, run fused blocks and FP8 products all the same, on the kernels' torch references."""
+    if not torch.cuda.is_available():
+        monkeypatch.setattr("diffusers_omni_quant.fusion.guard.device_obstacle", lambda device: None)
+        monkeypatch.setattr("diffusers_omni_quant.kernels.fp8_gemm.fp8_obstacle", lambda device: None)

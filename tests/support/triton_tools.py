@@ -1,0 +1,50 @@
+"""Runs and compiles Triton kernels on a machine with no GPU."""
+
+import os
+import re
+
+import numpy as np
+import torch
+
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def correct_interpreter_rounding():
+    """Triton's interpreter rounds to bfloat16 and E4M3 wrongly, so let torch do those casts."""
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+    dtypes = {
+        tl.float32: torch.float32,
+        tl.float16: torch.float16,
+        tl.bfloat16: torch.bfloat16,
+        tl.float8e4nv: torch.float8_e4m3fn,
+    }
+    unsigned = {1: np.uint8, 2: np.uint16, 4: np.uint32}
+
+    def convert(values, source, target, rounding_mode):
+        raw = torch.from_numpy(np.array(values).reshape(-1).view(np.uint8))
+        floats = raw.view(dtypes[source]).float()
+        if target == tl.float8e4nv:
+            floats = floats.clamp(-448, 448)  # The GPU's conversion saturates.
+        converted = floats.to(dtypes[target])
+        return converted.view(torch.uint8).numpy().view(unsigned[converted.itemsize]).reshape(values.shape)
+
+    interpreter._convert_float = convert
+
+
+def compile_for_gpu(kernel, arch, signature, constants, num_warps=4):
+    """Build `kernel` for sm_`arch`. `signature` maps each run-time argument to a type such as "*bf16" or "i32"."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource
+
+    types = {name: signature.get(name, "constexpr") for name in kernel.arg_names}
+    source = ASTSource(kernel, types, constants)
+    return triton.compile(source, target=GPUTarget("cuda", arch, 32), options={"num_warps": num_warps})
+
+
+def split_fp8_pairs(ptx):
+    """Registers that hold a converted FP8 pair and are read twice. ptxas 12.8 then reads another register."""
+    pairs = re.findall(r"e4m3x2\.f32\s+(%rs\d+)", ptx)
+    return [name for name in pairs if len(re.findall(rf"{name}\b", ptx)) > 2]
