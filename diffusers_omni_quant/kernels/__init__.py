@@ -1,0 +1,1 @@
+"""One file per operation: a torch reference, a Triton kernel, and when the kernel applies."""

@@ -1,0 +1,101 @@
+"""The input of a projection in one pass: `cat(plain, activation(gate) * up)`, quantized per token if asked."""
+
+from __future__ import annotations
+
+import torch
+from torch.nn import functional
+
+from .rows import empty_rows, finish_rows, load_row, row_index, row_offset, store_scale, strided
+from .runtime import Operation, jit, tl
+
+
+def _activate_reference(
+    gate: torch.Tensor, up: torch.Tensor | None, plain: torch.Tensor | None, gelu: bool, quantize: bool
+) -> tuple[torch.Tensor, torch.Tensor]:
+    values = functional.gelu(gate.float(), approximate="tanh") if gelu else functional.silu(gate.float())
+    if up is not None:
+        values = values * up
+    if plain is not None:
+        values = torch.cat([plain.float(), values], -1)
+    return finish_rows(values, gate.dtype, quantize)
+
+
+def _quantize_reference(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    return finish_rows(x.float(), x.dtype, quantize=True)
+
+
+@jit
+def activate_kernel(
+    out: tl.tensor, scales: tl.tensor,
+    plain: tl.tensor, plain_batch: tl.tensor, plain_token: tl.tensor,
+    gate: tl.tensor, gate_batch: tl.tensor, gate_token: tl.tensor,
+    up: tl.tensor, up_batch: tl.tensor, up_token: tl.tensor,
+    PLAIN: tl.constexpr, GATED: tl.constexpr, GELU: tl.constexpr, QUANTIZE: tl.constexpr, CHUNK: tl.constexpr,
+) -> None:  # fmt: skip
+    # The row waits in registers until its peak is known. As chunks, since one block of 18432 would round up to 32768.
+    plain_chunks: tl.constexpr = (PLAIN + CHUNK - 1) // CHUNK
+    chunks: tl.constexpr = plain_chunks + (GATED + CHUNK - 1) // CHUNK
+    out += row_index() * (PLAIN + GATED)
+    peaks = tl.zeros((CHUNK,), tl.float32)
+    held = ()
+    for chunk in tl.static_range(chunks):
+        if chunk < plain_chunks:
+            columns = chunk * CHUNK + tl.arange(0, CHUNK)
+            values = load_row(plain + row_offset(plain_batch, plain_token), columns, PLAIN)
+            inside = columns < PLAIN
+        else:
+            columns = (chunk - plain_chunks) * CHUNK + tl.arange(0, CHUNK)
+            values = load_row(gate + row_offset(gate_batch, gate_token), columns, GATED)
+            if GELU:  # The tanh form of GELU, since tanh(z) = 2 sigmoid(2z) - 1.
+                values *= tl.sigmoid(values * (1.5957691216 + 0.0713548163 * values * values))
+            else:
+                values *= tl.sigmoid(values)
+            if up is not None:
+                values *= load_row(up + row_offset(up_batch, up_token), columns, GATED)
+            inside = columns < GATED
+            columns += PLAIN
+        if QUANTIZE:
+            peaks = tl.maximum(peaks, tl.abs(values))
+            held += ((values, columns, inside),)  # type: ignore[assignment]
+        else:
+            tl.store(out + columns, values.to(out.dtype.element_ty), mask=inside)
+    if QUANTIZE:
+        factor = store_scale(scales, tl.max(peaks))
+        for chunk in tl.static_range(chunks):
+            values, columns, inside = held[chunk]
+            tl.store(out + columns, (values * factor).to(tl.float8e4nv), mask=inside)
+
+
+def tiling(width: int, quantize: bool) -> tuple[int, int]:
+    """Chunk size and warps: a thread reads 16 bytes at a time, and holds up to 96 values.
+
+    That fits 128 registers, so two programs share a multiprocessor and one loads while the other stores.
+    """
+    warps = 4 if width <= 12288 else 8 if width <= 24576 or not quantize else 16
+    return warps * 256, warps
+
+
+def _launch(
+    gate: torch.Tensor | None, up: torch.Tensor | None, plain: torch.Tensor | None, gelu: bool, quantize: bool
+) -> tuple[torch.Tensor, torch.Tensor]:
+    first = plain if gate is None else gate
+    assert first is not None
+    batch, tokens, _ = first.shape
+    plain_width = 0 if plain is None else plain.shape[2]
+    gated_width = 0 if gate is None else gate.shape[2]
+    out, scales = empty_rows(first, plain_width + gated_width, quantize)
+    chunk, warps = tiling(plain_width + gated_width, quantize)
+    activate_kernel[tokens, batch](
+        out, scales,
+        *strided(plain, (batch, tokens, plain_width)), *strided(gate, first.shape), *strided(up, first.shape),
+        plain_width, gated_width, gelu, quantize, chunk, num_warps=warps,
+    )  # fmt: skip
+    return out, scales
+
+
+def _launch_quantize(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    return _launch(None, None, x, False, True)
+
+
+activate = Operation("activate", _activate_reference, _launch)
+quantize_tokens = Operation("quantize_tokens", _quantize_reference, _launch_quantize)

@@ -1,0 +1,76 @@
+"""LayerNorm or RMSNorm, then `* (1 + scale) + shift`, quantized per token if asked."""
+
+from __future__ import annotations
+
+import torch
+
+from .rows import empty_rows, finish_rows, load_row, row_index, row_offset, store_scale, strided, whole_row_tiling
+from .runtime import Operation, jit, tl
+
+
+def _reference(
+    x: torch.Tensor,
+    weight: torch.Tensor | None,
+    scale: torch.Tensor | None,
+    shift: torch.Tensor | None,
+    eps: float,
+    center: bool,
+    quantize: bool,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    values = x.float()
+    if center:
+        values = values - values.mean(-1, keepdim=True)
+    values = values * torch.rsqrt(values.square().mean(-1, keepdim=True) + eps)
+    if weight is not None:
+        values = values * weight
+    if scale is not None:
+        values = values * (1 + scale.float())
+    if shift is not None:
+        values = values + shift
+    return finish_rows(values, x.dtype, quantize)
+
+
+@jit
+def norm_kernel(
+    out: tl.tensor, scales: tl.tensor, weight: tl.tensor,
+    x: tl.tensor, x_batch: tl.tensor, x_token: tl.tensor,
+    scale: tl.tensor, scale_batch: tl.tensor, scale_token: tl.tensor,
+    shift: tl.tensor, shift_batch: tl.tensor, shift_token: tl.tensor,
+    EPS: tl.constexpr, CENTER: tl.constexpr, QUANTIZE: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    columns = tl.arange(0, BLOCK)
+    values = load_row(x + row_offset(x_batch, x_token), columns, WIDTH)
+    if CENTER:
+        values = tl.where(columns < WIDTH, values - tl.sum(values) / WIDTH, 0.0)
+    values *= tl.rsqrt(tl.sum(values * values) / WIDTH + EPS)
+    if weight is not None:
+        values *= load_row(weight, columns, WIDTH)
+    if scale is not None:
+        values *= 1 + load_row(scale + row_offset(scale_batch, scale_token), columns, WIDTH)
+    if shift is not None:
+        values += load_row(shift + row_offset(shift_batch, shift_token), columns, WIDTH)
+    if QUANTIZE:
+        values *= store_scale(scales, tl.max(tl.abs(values)))
+    tl.store(out + row_index() * WIDTH + columns, values.to(out.dtype.element_ty), mask=columns < WIDTH)
+
+
+def _launch(
+    x: torch.Tensor,
+    weight: torch.Tensor | None,
+    scale: torch.Tensor | None,
+    shift: torch.Tensor | None,
+    eps: float,
+    center: bool,
+    quantize: bool,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    batch, tokens, width = x.shape
+    out, scales = empty_rows(x, width, quantize)
+    block, warps = whole_row_tiling(width)
+    norm_kernel[tokens, batch](
+        out, scales, weight, *strided(x, x.shape), *strided(scale, x.shape), *strided(shift, x.shape),
+        eps, center, quantize, width, block, num_warps=warps,
+    )  # fmt: skip
+    return out, scales
+
+
+norm_modulate = Operation("norm_modulate", _reference, _launch)

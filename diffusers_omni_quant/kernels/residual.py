@@ -1,0 +1,67 @@
+"""`x + gate * update`, where the update may pass an RMSNorm first and the sum may be clipped to float16's range."""
+
+from __future__ import annotations
+
+import torch
+
+from .rows import load_row, row_index, row_offset, strided, whole_row_tiling
+from .runtime import Operation, jit, tl
+
+
+def _reference(
+    x: torch.Tensor,
+    update: torch.Tensor,
+    gate: torch.Tensor | None,
+    norm_weight: torch.Tensor | None,
+    eps: float,
+    clip: bool,
+) -> torch.Tensor:
+    values = update.float()
+    if norm_weight is not None:
+        values = values * torch.rsqrt(values.square().mean(-1, keepdim=True) + eps) * norm_weight
+    if gate is not None:
+        values = values * gate
+    values = values + x
+    return (values.clamp(-65504, 65504) if clip else values).to(x.dtype).contiguous()
+
+
+@jit
+def residual_kernel(
+    out: tl.tensor, norm_weight: tl.tensor,
+    x: tl.tensor, x_batch: tl.tensor, x_token: tl.tensor,
+    update: tl.tensor, update_batch: tl.tensor, update_token: tl.tensor,
+    gate: tl.tensor, gate_batch: tl.tensor, gate_token: tl.tensor,
+    EPS: tl.constexpr, CLIP: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    columns = tl.arange(0, BLOCK)
+    values = load_row(update + row_offset(update_batch, update_token), columns, WIDTH)
+    stream = load_row(x + row_offset(x_batch, x_token), columns, WIDTH)
+    if norm_weight is not None:
+        values *= tl.rsqrt(tl.sum(values * values) / WIDTH + EPS) * load_row(norm_weight, columns, WIDTH)
+    if gate is not None:
+        values *= load_row(gate + row_offset(gate_batch, gate_token), columns, WIDTH)
+    values += stream
+    if CLIP:
+        values = tl.clamp(values, -65504.0, 65504.0, propagate_nan=tl.PropagateNan.ALL)
+    tl.store(out + row_index() * WIDTH + columns, values.to(out.dtype.element_ty), mask=columns < WIDTH)
+
+
+def _launch(
+    x: torch.Tensor,
+    update: torch.Tensor,
+    gate: torch.Tensor | None,
+    norm_weight: torch.Tensor | None,
+    eps: float,
+    clip: bool,
+) -> torch.Tensor:
+    batch, tokens, width = x.shape
+    out = x.new_empty(x.shape)
+    block, warps = whole_row_tiling(width)
+    residual_kernel[tokens, batch](
+        out, norm_weight, *strided(x, x.shape), *strided(update, x.shape), *strided(gate, x.shape),
+        eps, clip, width, block, num_warps=warps,
+    )  # fmt: skip
+    return out
+
+
+gated_residual = Operation("gated_residual", _reference, _launch)

@@ -1,0 +1,184 @@
+"""Each Triton kernel against its torch reference, and each reference against float64."""
+
+import pytest
+import torch
+from diffusers.models.embeddings import apply_rotary_emb
+from torch.nn import functional
+
+from diffusers_omni_quant.kernels.activate import activate, quantize_tokens
+from diffusers_omni_quant.kernels.fp8_decode import fp8_decode
+from diffusers_omni_quant.kernels.norm import norm_modulate
+from diffusers_omni_quant.kernels.residual import gated_residual
+from diffusers_omni_quant.kernels.rope import norm_rope
+from tests.support.models import relative_error
+
+ROUNDING = {torch.bfloat16: 3e-3, torch.float16: 4e-4, torch.float32: 2e-6}
+FP8_ROUNDING = 0.035
+
+dtypes = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+quantizing = pytest.mark.parametrize("quantize", [False, True])
+
+
+@pytest.fixture(params=["reference", pytest.param("kernel", marks=pytest.mark.kernel)])
+def implementation(request):
+    return lambda operation: getattr(operation, request.param)
+
+
+@pytest.fixture
+def normal(device):
+    """Slices of larger tensors, as the fused blocks pass them."""
+
+    def make(batch, tokens, width, dtype):
+        return torch.randn(batch, tokens + 1, width + 16, device=device).to(dtype)[:, 1:, 16:]
+
+    return make
+
+
+def assert_rows(result, expected, dtype, quantize):
+    values, scales = result
+    assert values.is_contiguous()
+    assert values.dtype == (torch.float8_e4m3fn if quantize else dtype)
+    if quantize:
+        assert relative_error(scales, expected.abs().amax(-1, keepdim=True) / 448) < 1e-5
+        assert relative_error(values.float() * scales, expected) < FP8_ROUNDING
+    else:
+        assert relative_error(values, expected) < ROUNDING[dtype]
+
+
+@dtypes
+@pytest.mark.parametrize("width", [48, 1000, 6144])
+def test_quantize_tokens(implementation, normal, dtype, width):
+    x = normal(2, 3, width, dtype)
+    assert_rows(implementation(quantize_tokens)(x), x.double(), dtype, quantize=True)
+
+
+def test_zero_and_extreme_rows_stay_finite(implementation, device):
+    x = torch.randn(1, 4, 64, device=device) * torch.tensor([0, 1e-38, 1e5, 1e37], device=device)[:, None]
+    values, scales = implementation(quantize_tokens)(x)
+    assert (values.float() * scales).isfinite().all()
+    assert not values[0, 0].float().any()
+    assert values[0, 2:].float().abs().amax(-1).tolist() == [448, 448]
+
+
+@pytest.mark.kernel
+def test_quantize_kernel_gives_the_bytes_of_the_reference(normal):
+    x = normal(2, 5, 1000, torch.bfloat16).transpose(1, 2).contiguous().transpose(1, 2)
+    (values, scales), (expected, expected_scales) = quantize_tokens.kernel(x), quantize_tokens.reference(x)
+    assert torch.equal(scales, expected_scales)
+    # A GPU may round through float16 on its way to E4M3, which moves a few near-ties.
+    assert (values.view(torch.uint8) != expected.view(torch.uint8)).float().mean() < 0.01
+
+
+@dtypes
+@quantizing
+@pytest.mark.parametrize("form", ["swiglu", "swiglu after attention", "gelu"])
+def test_activate(implementation, normal, dtype, quantize, form):
+    gate, up, plain = normal(2, 3, 1200, dtype) * 3, normal(2, 3, 1200, dtype), normal(2, 3, 400, dtype)
+    swiglu = functional.silu(gate.double()) * up
+    arguments, expected = {
+        "swiglu": ((up, None, False), swiglu),
+        "swiglu after attention": ((up, plain, False), torch.cat([plain, swiglu], -1)),
+        "gelu": ((None, None, True), functional.gelu(gate.double(), approximate="tanh")),
+    }[form]
+    assert_rows(implementation(activate)(gate, *arguments, quantize), expected, dtype, quantize)
+
+
+@dtypes
+@quantizing
+@pytest.mark.parametrize("modulation", [(2, 1), (1, 1), (2, 3)], ids=["per sample", "shared", "per token"])
+def test_layer_norm(implementation, normal, dtype, quantize, modulation):
+    x, scale, shift = normal(2, 3, 384, dtype) + 5, normal(*modulation, 384, dtype), normal(*modulation, 384, dtype)
+    expected = functional.layer_norm(x.double(), (384,), eps=1e-6) * (1 + scale.double()) + shift
+    assert_rows(implementation(norm_modulate)(x, None, scale, shift, 1e-6, True, quantize), expected, dtype, quantize)
+
+
+@dtypes
+def test_rms_norm(implementation, normal, dtype):
+    x, weight = normal(2, 3, 200, dtype) + 1, normal(1, 1, 200, dtype).flatten()
+    expected = functional.rms_norm(x.double(), (200,), weight.double(), 0.1)
+    assert_rows(implementation(norm_modulate)(x, weight, None, None, 0.1, False, False), expected, dtype, False)
+
+
+@pytest.mark.kernel
+def test_a_shape_that_does_not_broadcast_is_not_read_out_of_bounds(normal):
+    with pytest.raises(ValueError, match="does not broadcast"):
+        norm_modulate.kernel(
+            normal(3, 4, 64, torch.float32), None, normal(2, 1, 64, torch.float32), None, 0.1, True, False
+        )
+
+
+@dtypes
+@pytest.mark.parametrize("normed", [False, True])
+def test_gated_residual(implementation, normal, dtype, normed):
+    x, update, gate = normal(2, 3, 384, dtype), normal(2, 3, 384, dtype) * 4, normal(2, 1, 384, dtype)
+    weight = normal(1, 1, 384, dtype).flatten() if normed else None
+    added = functional.rms_norm(update.double(), (384,), weight.double(), 1e-5) if normed else update.double()
+    assert (
+        relative_error(implementation(gated_residual)(x, update, gate, weight, 1e-5, False), x + gate * added)
+        < ROUNDING[dtype]
+    )
+
+
+def test_residual_clips_float16(implementation, device):
+    x = torch.tensor([[[6e4, -6e4, 1, torch.nan]]], dtype=torch.float16, device=device)
+    out = implementation(gated_residual)(x, x, None, None, 0.0, True).flatten()
+    assert out[:3].tolist() == [65504, -65504, 2]
+    assert out[3].isnan()
+
+
+@dtypes
+@pytest.mark.parametrize("lengths", [(5,), (2, 3)], ids=["one stream", "joint"])
+@pytest.mark.parametrize("table", ["real", "complex"])
+def test_norm_rope(implementation, normal, device, dtype, lengths, table):
+    heads, size = 10, 32
+    queries, keys, values = ([normal(2, length, heads * size, dtype) for length in lengths] for _ in range(3))
+    query_weights, key_weights = ([normal(1, 1, size, dtype).flatten() for _ in lengths] for _ in range(2))
+    angles = torch.randn(5, size // 2, device=device) * 3
+    cos, sin = angles.cos().repeat_interleave(2, -1), angles.sin().repeat_interleave(2, -1)
+    pairs = torch.stack([angles.cos(), angles.sin()], -1).flatten(1)
+    tables = (
+        [list(t[None].split(lengths, 1)) for t in (cos, sin)]
+        if table == "real"
+        else [list(pairs[None].split(lengths, 1)), []]
+    )
+    joined_values = values if len(lengths) > 1 else []
+
+    out = implementation(norm_rope)(queries[0], queries, keys, joined_values, query_weights, key_weights, *tables, 1e-6)
+
+    for actual, streams, weights in zip(out, (queries, keys), (query_weights, key_weights), strict=False):
+        normed = [
+            functional.rms_norm(x.double().unflatten(-1, (heads, size)), (size,), weight.double(), 1e-6)
+            for x, weight in zip(streams, weights, strict=True)
+        ]
+        assert (
+            relative_error(actual, apply_rotary_emb(torch.cat(normed, 1), (cos, sin), sequence_dim=1)) < ROUNDING[dtype]
+        )
+    if joined_values:
+        assert torch.equal(out[2].flatten(2), torch.cat(values, 1))
+
+
+@dtypes
+def test_every_e4m3_value_decodes_exactly(implementation, device, dtype):
+    codes = torch.tensor([code for code in range(256) if code & 0x7F != 0x7F], dtype=torch.uint8).repeat(3, 9)
+    scales = torch.tensor([1.0, 3e-4, 17.0])
+    expected = (codes.view(torch.float8_e4m3fn).float() * scales[:, None]).to(dtype)
+    assert torch.equal(implementation(fp8_decode)(codes.to(device), scales.to(device), dtype).cpu(), expected)
+
+
+@pytest.mark.gpu
+def test_offsets_past_two_to_the_31(device):
+    tokens, width = 2**31 // 4096 + 8, 4096
+    x = torch.randn(1, tokens, width, device=device, dtype=torch.bfloat16)
+    weight, table = x[0, 0, :128].clone(), torch.randn(1, tokens, 128, device=device)
+    calls = {
+        activate: lambda x, _: (x, x, None, False, False),
+        quantize_tokens: lambda x, _: (x,),
+        norm_modulate: lambda x, _: (x, None, x, x, 1e-6, True, False),
+        gated_residual: lambda x, _: (x, x, x, None, 0.0, False),
+        norm_rope: lambda x, table: (x, [x], [x], [], [weight], [weight], [table], [], 1e-6),
+    }
+    for operation, arguments in calls.items():
+        whole, end = operation.kernel(*arguments(x, table)), operation.reference(*arguments(x[:, -4:], table[:, -4:]))
+        whole, end = (out if isinstance(out, torch.Tensor) else out[0] for out in (whole, end))
+        assert relative_error(whole[:, -4:].float(), end.float()) < 0.01
+        del whole
