@@ -1,0 +1,36 @@
+"""GGML block formats and the GGUF container. Types are named by plain strings, such as "Q4_K"."""
+
+from .block_format import BlockFormat
+from .decoding import decode, decode_obstacle, decode_to_fp8
+from .encoding import ENCODABLE, encode
+from .formats import FLOAT_TYPES, FORMATS, row_bytes
+from .header import Header, TensorInfo, describe_other_file, parse_header
+from .reader import merge_headers, part_names, read_bytes, read_header
+from .recipes import RECIPES, file_type, fitting_type, type_for
+from .writer import PendingTensor, write_file
+
+__all__ = [
+    "ENCODABLE",
+    "FLOAT_TYPES",
+    "FORMATS",
+    "RECIPES",
+    "BlockFormat",
+    "Header",
+    "PendingTensor",
+    "TensorInfo",
+    "decode",
+    "decode_obstacle",
+    "decode_to_fp8",
+    "describe_other_file",
+    "encode",
+    "file_type",
+    "fitting_type",
+    "merge_headers",
+    "parse_header",
+    "part_names",
+    "read_bytes",
+    "read_header",
+    "row_bytes",
+    "type_for",
+    "write_file",
+]

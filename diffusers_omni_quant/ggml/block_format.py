@@ -1,0 +1,35 @@
+"""What the package knows about one GGML block type."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import gguf
+import numpy as np
+import torch
+
+
+@dataclass(frozen=True)
+class BlockFormat:
+    name: str
+    decode: Callable[[torch.Tensor], torch.Tensor]
+    """uint8 `[blocks, block_bytes]` to float32 `[blocks, block_size]`."""
+    decode_run: Any = None
+    """The same as a Triton function, for a few adjacent weights of a block: see `decode_kernel`."""
+    encode: Callable[[torch.Tensor], torch.Tensor] | None = None
+    """Finite float32 `[blocks, block_size]` to uint8 `[blocks, block_bytes]`."""
+    widest_run: int = 16
+    """How many adjacent weights `decode_run` can decode in one call."""
+    table: Callable[[], np.ndarray] | None = None
+    """Makes the lookup table that `decode_run` is given, for types that have one."""
+
+    @cached_property
+    def block_size(self) -> int:
+        return gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[self.name]][0]
+
+    @cached_property
+    def block_bytes(self) -> int:
+        return gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[self.name]][1]

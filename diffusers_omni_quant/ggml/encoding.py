@@ -1,0 +1,36 @@
+"""Turns a dense matrix into packed rows."""
+
+from __future__ import annotations
+
+import torch
+
+from .formats import FORMATS, row_bytes
+
+ENCODABLE = tuple(name for name, layout in FORMATS.items() if layout.encode is not None)
+
+# Weights per step. A step holds about six float32 copies of them and makes several hundred launches.
+CPU_CHUNK = 2**18
+ACCELERATOR_CHUNK = 2**23
+
+
+@torch.no_grad()
+def encode(weight: torch.Tensor, ggml_type: str) -> torch.Tensor:
+    """Float `[rows, columns]` to uint8 `[rows, row_bytes]`, on the same device."""
+    layout = FORMATS.get(ggml_type)
+    if layout is None or layout.encode is None:
+        raise ValueError(f"There is no encoder for {ggml_type!r}. Choose from {', '.join(ENCODABLE)}.")
+    if weight.ndim != 2 or not weight.is_floating_point():
+        raise ValueError(f"Expected a matrix of floats, not {weight.dtype} of shape {tuple(weight.shape)}.")
+    packed = weight.new_empty((len(weight), row_bytes(ggml_type, weight.shape[1])), dtype=torch.uint8)
+    if weight.numel() == 0 or weight.is_meta:
+        return packed
+
+    finite = weight.new_ones((), dtype=torch.bool)
+    step = max(1, (CPU_CHUNK if weight.is_cpu else ACCELERATOR_CHUNK) // weight.shape[1])
+    for rows, target in zip(weight.split(step), packed.split(step), strict=True):
+        blocks = rows.reshape(-1, layout.block_size).float()
+        finite &= blocks.isfinite().all()
+        target.view(-1, layout.block_bytes).copy_(layout.encode(blocks))
+    if not finite:  # Asked last, because reading it waits for the device.
+        raise ValueError("The weight holds NaN or infinite values, which no block type can store.")
+    return packed
