@@ -1,0 +1,137 @@
+"""Quantized linear layers against float64, on awkward shapes and values."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from diffusers_omni_quant.backends.fp8 import FP8Backend
+from diffusers_omni_quant.backends.gguf import GGUFBackend
+from diffusers_omni_quant.checkpoints.stored import in_memory
+from diffusers_omni_quant.kernels import fp8_gemm
+from tests.support.models import relative_error
+
+BACKENDS = {
+    "fp8": FP8Backend(True),
+    "fp8 weight-only": FP8Backend(False),
+    "gguf": GGUFBackend(False, "Q8_0"),
+    "gguf fp8": GGUFBackend(True, "Q8_0"),
+}
+ERROR = {"fp8": 0.05, "fp8 weight-only": 0.035, "gguf": 0.01, "gguf fp8": 0.05}
+DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+
+kinds = pytest.mark.parametrize("kind", BACKENDS)
+dtypes = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+pytestmark = pytest.mark.usefixtures("fast_paths")
+
+
+def quantized(dense, kind):
+    backend = BACKENDS[kind]
+    layer = backend.build(dense, backend.choose("", "", dense))
+    for name, tensor in backend.payload(layer, in_memory(dense.weight)).items():
+        setattr(layer, name, nn.Parameter(tensor, requires_grad=False))
+    return layer.to(DEVICE)
+
+
+def exact(dense, x):
+    return nn.functional.linear(x.double().cpu(), dense.weight.double().cpu(), dense.bias.double().cpu())
+
+
+@kinds
+@dtypes
+@torch.no_grad()
+def test_any_input_layout(kind, dtype):
+    dense = nn.Linear(64, 48, dtype=dtype)
+    layer, x = quantized(dense, kind), torch.randn(2, 3, 128, 5, device=DEVICE).to(dtype)
+    for view in (x[0, 0, :64, 0], x[0, 0, ::2].t(), x.transpose(2, 3)[..., 1:65], x[:1, 0, :64, 0].expand(4, 64)):
+        out = layer(view)
+        assert (out.dtype, out.shape) == (dtype, (*view.shape[:-1], 48))
+        assert relative_error(out, exact(dense, view)) < ERROR[kind]
+    assert layer(x.new_empty(2, 0, 64)).shape == (2, 0, 48)
+
+
+@given(st.integers(20, 90), st.integers(20, 70), st.integers(2, 9))
+@torch.no_grad()
+def test_fp8_takes_any_width(columns, rows, tokens):
+    dense, x = nn.Linear(columns, rows), torch.randn(tokens, columns, device=DEVICE)
+    assert relative_error(quantized(dense, "fp8")(x), exact(dense, x)) < 0.06
+
+
+@kinds
+@dtypes
+@torch.no_grad()
+def test_rows_of_zeros_give_the_bias(kind, dtype):
+    dense = nn.Linear(64, 32, dtype=dtype)
+    dense.weight[5] = 0
+    layer, x = quantized(dense, kind), torch.randn(4, 64, device=DEVICE).to(dtype)
+    x[2] = 0
+    out = layer(x)
+    assert torch.equal(out[2], layer.bias)
+    assert torch.equal(out[:, 5], layer.bias[5].expand(4))
+
+
+@kinds
+@pytest.mark.parametrize(
+    ("dtype", "size"), [(torch.float16, 500), (torch.float16, 1.2e4), (torch.bfloat16, 1e5)], ids=str
+)
+@torch.no_grad()
+def test_large_activations_do_not_overflow(kind, dtype, size):
+    dense, x = nn.Linear(256, 32, dtype=dtype), (torch.randn(8, 256, device=DEVICE) * size).to(dtype)
+    assert relative_error(quantized(dense, kind)(x), exact(dense, x)) < ERROR[kind]
+
+
+@dtypes
+def test_torch_s_fp8_product_matches_the_reference(dtype):
+    layer, x = quantized(nn.Linear(64, 32, dtype=dtype), "fp8"), torch.randn(2, 3, 64, device=DEVICE) * 1e3
+    arguments = (
+        *fp8_gemm.quantize_tokens(x),
+        layer.qweight,
+        layer.scale.view(torch.float32),
+        layer.bias.detach(),
+        dtype,
+    )
+    assert relative_error(fp8_gemm.fp8_gemm.kernel(*arguments), fp8_gemm.fp8_gemm.reference(*arguments)) < 0.005
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_any_row_count_takes_the_fp8_product():
+    dense = nn.Linear(9216, 3072, dtype=torch.bfloat16)
+    layer, x = quantized(dense, "fp8"), torch.randn(300, 9216, device=DEVICE, dtype=torch.bfloat16)
+    expected = nn.functional.linear(x.float(), dense.weight.to(DEVICE).float(), layer.bias.float())
+    for rows in range(1, 301):
+        assert relative_error(layer(x[:rows]), expected[:rows]) < ERROR["fp8"]
+    assert layer.runs_fp8(DEVICE) == fp8_gemm.has_fp8_units(DEVICE)
+
+
+@pytest.mark.parametrize("kind", ["fp8", "gguf fp8"])
+@torch.no_grad()
+def test_without_fp8_units_no_float8_tensor_is_made(monkeypatch, kind):
+    seen = set()
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            out = func(*args, **kwargs or {})
+            seen.update(tensor.dtype for tensor in tree_leaves(out) if isinstance(tensor, torch.Tensor))
+            return out
+
+    monkeypatch.setattr(fp8_gemm, "fp8_obstacle", lambda device: "no FP8 units")
+    layer, x = quantized(nn.Linear(64, 32), kind), torch.randn(3, 64, device=DEVICE)
+    with Watch():
+        out = layer(x)
+    assert torch.float32 in seen
+    assert torch.float8_e4m3fn not in seen
+    assert relative_error(out, nn.functional.linear(x, layer.dense_weight(), layer.bias)) < 1e-6
+
+
+@kinds
+def test_the_weight_reads_like_a_dense_one_and_refuses_writes(kind):
+    dense = nn.Linear(64, 32, dtype=torch.bfloat16)
+    layer = quantized(dense, kind)
+    assert (layer.weight.shape, layer.weight.dtype) == (dense.weight.shape, torch.bfloat16)
+    assert relative_error(layer.weight.t(), dense.weight.t()) < ERROR[kind]
+    with pytest.raises(RuntimeError, match="dequantize"):
+        layer.weight.data += 1
