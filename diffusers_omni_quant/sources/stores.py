@@ -1,0 +1,127 @@
+"""The two places that hold files: a folder and a Hub repository. Both name files by relative POSIX paths."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import BinaryIO, cast
+
+import huggingface_hub as hub
+from huggingface_hub.errors import LocalEntryNotFoundError, RepositoryNotFoundError, RevisionNotFoundError
+
+LISTING_TIMEOUT_SECONDS = 30
+FOLDER_DEPTH = 3  # Keeps a reference such as "~" from walking a whole disk.
+
+
+@dataclass(frozen=True)
+class HubOptions:
+    """The download arguments of `from_pretrained`, less `revision`, which belongs to the base repository."""
+
+    token: str | bool | None = None
+    cache_dir: str | os.PathLike[str] | None = None
+    local_files_only: bool = False
+    force_download: bool = False
+
+    def __repr__(self) -> str:
+        shown = {**vars(self), "token": "***" if isinstance(self.token, str) else self.token}
+        return f"HubOptions({', '.join(f'{name}={value!r}' for name, value in shown.items())})"
+
+
+class Folder:
+    def __init__(self, root: Path, depth: int = FOLDER_DEPTH) -> None:
+        self.root, self.depth = root, depth
+
+    def __str__(self) -> str:
+        return str(self.root)
+
+    @cached_property
+    def files(self) -> list[str]:
+        paths = (path for level in range(self.depth) for path in self.root.glob("*/" * level + "*"))
+        names = (path.relative_to(self.root).as_posix() for path in paths if path.is_file())
+        # Hidden files include the "._model.gguf" that macOS leaves on shared drives.
+        return sorted(name for name in names if "/." not in f"/{name}")
+
+    def has(self, name: str) -> bool:
+        return (self.root / name).is_file()
+
+    def locate(self, name: str) -> str:
+        return str(self.root / name)
+
+    def fetch(self, name: str) -> Path:
+        return self.root / name
+
+    def open(self, name: str) -> BinaryIO:
+        return (self.root / name).open("rb")
+
+
+class Repository:
+    def __init__(self, repo_id: str, revision: str | None, options: HubOptions) -> None:
+        self.repo_id, self.revision, self.options = repo_id, revision, options
+        self.cache_dir = None if options.cache_dir is None else Path(options.cache_dir).expanduser()
+        self.why_offline: str | None = None
+        if options.local_files_only or hub.is_offline_mode():
+            self.why_offline = "local_files_only is set" if options.local_files_only else "HF_HUB_OFFLINE is set"
+        self.files = self._list()
+
+    def __str__(self) -> str:
+        return f"the local cache of {self.repo_id} ({self.why_offline})" if self.why_offline else self.repo_id
+
+    def has(self, name: str) -> bool:
+        return name in self.files
+
+    def locate(self, name: str) -> str:
+        return f"{self.repo_id}/{name}"
+
+    def fetch(self, name: str) -> Path:
+        path = hub.hf_hub_download(
+            self.repo_id,
+            name,
+            revision=self.revision,
+            token=self.options.token,
+            cache_dir=self.cache_dir,
+            local_files_only=self.why_offline is not None,
+            force_download=self.options.force_download,
+        )
+        return Path(path)
+
+    def open(self, name: str) -> BinaryIO:
+        """A stream whose reads are range requests, unless the cache has the file."""
+        cached = hub.try_to_load_from_cache(self.repo_id, name, cache_dir=self.cache_dir, revision=self.revision)
+        if isinstance(cached, str) and not self.options.force_download:
+            return Path(cached).open("rb")
+        if self.why_offline:
+            raise ValueError(f"force_download cannot apply to {self.locate(name)}: {self.why_offline}.")
+        remote = hub.HfFileSystem(token=self.options.token, skip_instance_cache=True)
+        return cast(BinaryIO, remote.open(self.locate(name), revision=self.revision, cache_type="none"))
+
+    def _list(self) -> list[str]:
+        if self.why_offline:
+            return self._list_cache(None)
+        try:
+            api = hub.HfApi(token=self.options.token)
+            info = api.model_info(self.repo_id, revision=self.revision, timeout=LISTING_TIMEOUT_SECONDS)
+        except RevisionNotFoundError:
+            raise
+        except Exception as error:  # Each major version of huggingface_hub raises another HTTP library's errors.
+            self.why_offline = f"asking the Hub failed with {type(error).__name__}"
+            return self._list_cache(error)
+        return sorted(sibling.rfilename for sibling in info.siblings or ())
+
+    def _list_cache(self, hub_error: Exception | None) -> list[str]:
+        try:
+            snapshot = hub.snapshot_download(
+                self.repo_id, revision=self.revision, cache_dir=self.cache_dir, local_files_only=True, allow_patterns=[]
+            )
+        except LocalEntryNotFoundError:
+            if isinstance(hub_error, RepositoryNotFoundError):
+                cause = "nor a Hub repository that you may read. Check the spelling, or pass a token with access to it."
+            else:
+                cause = f"nor in the Hub cache, and {self.why_offline}. Check the spelling, or load it once online."
+            raise FileNotFoundError(f"{self.repo_id} is neither a folder in {Path.cwd()} {cause}") from hub_error
+        root = Path(snapshot)
+        return sorted(path.relative_to(root).as_posix() for path in root.rglob("*") if path.is_file())
+
+
+Store = Folder | Repository
