@@ -1,0 +1,1 @@
+"""Checkpoint files as lazy tensors, under the names and shapes that a model expects."""

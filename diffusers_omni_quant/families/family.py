@@ -1,0 +1,70 @@
+"""The vocabulary in which a model family is described."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, TypeVar
+
+Key = TypeVar("Key", bound=Sequence[str])
+Layout = Literal["rows", "swapped_halves", "interleaved_heads", "frames"]
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A module's or tensor's name in published files, and its name in the model. `#` is a block index.
+
+    Several targets split the rows of one source; several sources are joined. `layout` says how the file differs:
+    its two halves are swapped, each head's rows are interleaved, or it has one tensor per frame of a 3-D kernel.
+    """
+
+    sources: tuple[str, ...]
+    targets: tuple[str, ...]
+    layout: Layout = "rows"
+
+
+def rules(
+    names: Mapping[Key, Sequence[str]],
+    file_prefix: str = "",
+    model_prefix: str = "",
+    layout: Layout = "rows",
+) -> tuple[Rule, ...]:
+    """A rule for each entry of `names`, where either side is a name or a tuple of names."""
+
+    def under(prefix: str, given: Sequence[str]) -> tuple[str, ...]:
+        return tuple(prefix + name for name in ((given,) if isinstance(given, str) else given))
+
+    return tuple(Rule(under(file_prefix, old), under(model_prefix, new), layout) for old, new in names.items())
+
+
+@dataclass(frozen=True)
+class Family:
+    name: str
+    models: tuple[str, ...]
+    """diffusers class names, or transformers model types."""
+    markers: tuple[tuple[str, ...], ...] = ()
+    """A file is of this family if it has all the tensors of any one group. The longest group wins."""
+    rules: tuple[Rule, ...] = ()
+    """Names that no rule covers are the model's own. Export uses the first rule for each target."""
+    sensitive: tuple[str, ...] = ()
+    """Layer patterns that stay unquantized by default."""
+    architecture: str | None = None
+    """`general.architecture` of an exported file."""
+    surplus: tuple[str, ...] = ()
+    """Patterns of file tensors that the model has no use for."""
+    flags: Mapping[str, str] = field(default_factory=dict)
+    """Marker tensors, and the config entry that each switches on."""
+    reshaped: tuple[str, ...] = ()
+    """Patterns of model tensors that files store in another shape of the same size."""
+    exchanged: tuple[tuple[str, str], ...] = ()
+    """Pairs of model modules whose names some files have the wrong way round."""
+    widths: tuple[str, Mapping[int, str]] | None = None
+    """A model tensor, and the release that each of its row counts belongs to."""
+
+    # Text encoders only.
+    vision: tuple[str, ...] = ()
+    """The modules that read images."""
+    has_mmproj: bool = False
+    may_lack_last_layers: bool = False
+    last_state_read: Mapping[str, int] = field(default_factory=dict)
+    """The deepest hidden state that pipelines read, by the start of their class name; "" stands for any other."""
