@@ -1,0 +1,37 @@
+"""Faster forwards for the blocks of some families, one file per family, built from `kernels`."""
+
+from __future__ import annotations
+
+from torch import nn
+
+from ..layers import PackedWeight
+from . import decoder, flux2, qwen_image, z_image
+from .guard import FusedForward
+
+FUSIONS = {fusion.block: fusion for family in (decoder, flux2, qwen_image, z_image) for fusion in family.FUSIONS}
+
+_ATTRIBUTE = "_fused_forward"  # Hooks wrap `forward` itself, and hide what it was.
+
+
+def fuse_blocks(model: nn.Module) -> None:
+    """Call this before any hook is attached, so that hooks wrap the fused forward."""
+    for block in model.modules():
+        if type(block).__name__ not in FUSIONS:
+            continue
+        linears = [module for module in block.modules() if isinstance(module, nn.Linear)]
+        left_alone = linears and not any(isinstance(linear, PackedWeight) for linear in linears)
+        if not left_alone:
+            block.forward = block.__dict__[_ATTRIBUTE] = FusedForward(block, FUSIONS[type(block).__name__])
+
+
+def fused_blocks(model: nn.Module) -> dict[str, FusedForward]:
+    return {name: block.__dict__[_ATTRIBUTE] for name, block in model.named_modules() if _ATTRIBUTE in block.__dict__}
+
+
+def unfuse_blocks(model: nn.Module) -> None:
+    for fused in fused_blocks(model).values():
+        block = fused.owner.module
+        fused.fixed_obstacle = "dequantized"  # A hook may still hold it.
+        if block.__dict__.get("forward") is fused:
+            del block.forward
+        del block.__dict__[_ATTRIBUTE]

@@ -1,0 +1,125 @@
+"""Runs a block's fused forward when that computes what the stock one would, and the stock one otherwise."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules import module as module_internals
+
+from ..kernels.activate import activate
+from ..kernels.norm import norm_modulate
+from ..kernels.residual import gated_residual
+from ..kernels.rope import norm_rope
+from ..layers.backlink import Backlink
+from ..layers.joined import JoinedLinear
+from .fingerprint import fingerprint
+from .projection import is_hooked, projection_obstacle
+
+Layout = tuple[tuple[str, type, "Layout"], ...]
+
+
+@dataclass(frozen=True)
+class Fusion:
+    block: str
+    """The block's class name."""
+    forward: Callable[..., Any]
+    """Has the stock signature. For arguments that it does not cover, it returns the reason as a string."""
+    replaces: tuple[str, ...]
+    """The host's functions whose work `forward` does, as named in the block's module."""
+    fingerprints: tuple[str, ...]
+    """Those functions' fingerprints in the releases that `forward` is tested against."""
+    processor: str | None = None
+
+
+def _layout(module: nn.Module) -> Layout:
+    return tuple(
+        (name, nn.Linear, ()) if isinstance(child, nn.Linear) else (name, type(child), _layout(child))
+        for name, child in module.named_children()
+    )
+
+
+def _layout_obstacle(parent: nn.Module, layout: Layout, processor: str | None, device: torch.device) -> str | None:
+    """The fused forward calls none of the inner modules, so each must still be what it was at load."""
+    for name, kind, inner in layout:
+        module = parent._modules.get(name)
+        if module is None or (kind is not nn.Linear and type(module) is not kind):
+            return f"{name} was replaced"
+        if kind is nn.Linear:
+            obstacle = projection_obstacle(module, device)
+        elif is_hooked(module, device):
+            obstacle = "hooks on inner modules"
+        elif kind is nn.Dropout and module.training and module.p:
+            obstacle = "dropout is on"
+        else:
+            obstacle = _attention_obstacle(module, processor) or _layout_obstacle(module, inner, processor, device)
+        if obstacle:
+            return obstacle
+    return None
+
+
+def _attention_obstacle(module: nn.Module, processor: str | None) -> str | None:
+    if "processor" not in module.__dict__ and "processor" not in module._modules:
+        return None
+    found = type(module.processor)
+    if found.__name__ != processor or not found.__module__.startswith("diffusers."):
+        return f"attention processor {found.__name__}"
+    for name in ("to_qkv", "to_added_qkv"):
+        joined = module._modules.get(name)
+        if joined is not None and (type(joined) is not JoinedLinear or is_hooked(joined)):
+            return f"{name} was replaced or hooked"
+    return None
+
+
+@torch.compiler.assume_constant_result
+def device_obstacle(device: torch.device) -> str | None:
+    """The kernels' torch references are slower than the stock forward."""
+    obstacles = (operation.obstacle(device) for operation in (activate, norm_modulate, gated_residual, norm_rope))
+    return next(filter(None, obstacles), None)
+
+
+class FusedForward:
+    """Set as a block's `forward`. The class stays the host's, since caches and compilation look blocks up by it."""
+
+    def __init__(self, block: nn.Module, fusion: Fusion) -> None:
+        self.owner, self.fusion, self.layout = Backlink(block), fusion, _layout(block)
+        self.__signature__ = inspect.signature(block.forward)
+        self.last_call_obstacle: str | None = None
+        self.fixed_obstacle: str | None = None
+        if fingerprint(type(block), fusion.replaces) not in fusion.fingerprints:
+            self.fixed_obstacle = f"this release's {fusion.block} differs from the ones that the fused forward knows"
+
+    def obstacle(self, device: torch.device) -> str | None:
+        """Why the stock forward runs whatever the arguments are."""
+        if module_internals._global_forward_hooks or module_internals._global_forward_pre_hooks:
+            return "global module hooks"
+        return (
+            self.fixed_obstacle
+            or _layout_obstacle(self.owner.module, self.layout, self.fusion.processor, device)
+            or device_obstacle(device)
+        )
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        block = self.owner.module
+        x = args[0] if args else kwargs["hidden_states"] if "hidden_states" in kwargs else kwargs["x"]
+        if self.obstacle(x.device):
+            return type(block).forward(block, *args, **kwargs)
+        result = _call_obstacle(x) or self.fusion.forward(block, *args, **kwargs)
+        uncovered = isinstance(result, str)
+        if not torch.compiler.is_compiling():
+            self.last_call_obstacle = result if uncovered else None
+        return type(block).forward(block, *args, **kwargs) if uncovered else result
+
+
+def _call_obstacle(x: torch.Tensor) -> str | None:
+    if torch.is_grad_enabled():
+        return "gradients are enabled"
+    if torch.is_autocast_enabled(x.device.type):
+        return "autocast is on"
+    if x.ndim != 3 or x.dtype == torch.float64 or x.numel() == 0:
+        return "the input is empty, float64 or not [batch, tokens, width]"
+    return None

@@ -1,0 +1,104 @@
+"""Whatever a fused forward does not cover takes the stock one, and shows in the report."""
+
+import pytest
+import torch
+from diffusers.models import attention_dispatch
+from diffusers.models.transformers import transformer_flux2
+from torch import nn
+
+from diffusers_omni_quant import FP8Config, report
+from tests.support.models import inputs, relative_error, run
+
+pytestmark = pytest.mark.usefixtures("fast_paths")
+
+
+@pytest.fixture
+def load(checkpoint, device):
+    def load(family="flux2", **options):
+        model_class, folder = checkpoint(family)
+        config = FP8Config(activation_scheme="none", **options)
+        return model_class.from_pretrained(folder, dtype=torch.float32, quantization_config=config).to(device)
+
+    return load
+
+
+def notes(model):
+    return {block.name: block.note for block in report(model).components["model"].blocks if not block.fused}
+
+
+@pytest.mark.parametrize("family", ["flux2", "qwen_image", "z_image", "mistral3", "qwen3"])
+def test_the_installed_release_is_fused_and_agrees_with_stock(load, device, family):
+    fused, stock = load(family), load(family, fused=False)
+    assert relative_error(run(fused, family, device), run(stock, family, device)) < 1e-4
+    assert notes(fused) == {}
+    assert notes(stock) == {"": "fused=False"}
+
+
+class Doubling(transformer_flux2.Flux2AttnProcessor):
+    def __call__(self, *args, **kwargs):
+        return [2 * out for out in super().__call__(*args, **kwargs)]
+
+
+def replace_forward(block):
+    block.ff.forward = lambda x: x
+
+
+CHANGES = {
+    "attention processor Doubling": lambda block: block.attn.set_processor(Doubling()),
+    "hooks on inner modules": lambda block: block.attn.to_q.register_forward_hook(lambda module, args, out: -out),
+    "hooks on inner": replace_forward,
+    "norm1 was replaced": lambda block: setattr(block, "norm1", nn.Identity()),
+    "wrapped in Sequential": lambda block: setattr(block.attn, "to_v", nn.Sequential(block.attn.to_v, nn.ReLU())),
+}
+
+
+@pytest.mark.parametrize("note", CHANGES)
+def test_a_changed_block_runs_as_the_user_changed_it(load, device, note):
+    fused, stock = load(), load(fused=False)
+    before = run(fused, "flux2", device)
+    for model in (fused, stock):
+        CHANGES[note](model.transformer_blocks[1])
+    after = run(fused, "flux2", device)
+    assert relative_error(after, run(stock, "flux2", device)) < relative_error(after, before) / 50
+    assert list(notes(fused)) == ["transformer_blocks.1"]
+    assert note in notes(fused)["transformer_blocks.1"]
+
+
+def test_removing_a_hook_brings_fusion_back(load):
+    model = load()
+    with model.transformer_blocks[0].norm1.register_forward_hook(lambda *args: None):
+        assert notes(model)
+    assert not notes(model)
+
+
+def test_gradients_take_the_stock_forward(load, device):
+    model, call = load(), inputs("flux2", device)
+    call["hidden_states"].requires_grad_()
+    model(**call).sample.sum().backward()
+    assert call["hidden_states"].grad.any()
+    assert set(notes(model).values()) == {"gradients are enabled"}
+
+
+def test_a_release_that_changed_the_block_is_not_fused(load, device, monkeypatch):
+    def forward(self, x):
+        return x.chunk(2, -1)[0]
+
+    monkeypatch.setattr(transformer_flux2.Flux2SwiGLU, "forward", forward)
+    model = load()
+    assert torch.equal(run(model, "flux2", device), run(load(fused=False), "flux2", device))
+    assert len(notes(model)) == 4
+    assert all("this release" in note for note in notes(model).values())
+
+
+def test_the_user_s_attention_backend_holds(load, device, monkeypatch):
+    backends, name = (
+        attention_dispatch._AttentionBackendRegistry._backends,
+        attention_dispatch.AttentionBackendName._NATIVE_MATH,
+    )
+    calls, math = [], backends[name]
+    monkeypatch.setitem(backends, name, lambda **kwargs: calls.append(1) or math(**kwargs))
+    model = load()
+    for processor in model.attn_processors.values():
+        processor._attention_backend = name
+    run(model, "flux2", device)
+    assert (len(calls), notes(model)) == (4, {})
