@@ -1,0 +1,1 @@
+"""Everything that knows about diffusers, transformers and peft."""

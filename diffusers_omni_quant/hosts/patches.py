@@ -1,0 +1,144 @@
+"""Registers the backends, and holds every wrapper that this package puts around a host's method.
+
+Each wrapper passes a call that involves none of our configs or layers through untouched.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib.util
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import diffusers
+import transformers
+from diffusers.quantizers import auto as diffusers_registry
+from torch import nn
+from transformers.quantizers import auto as transformers_registry
+
+from ..layers import QuantizedLinear
+from . import compiling, diffusers_host, lora, modular, pipelines, saving, transformers_host
+from .components import is_ours
+from .configs import BaseConfig, FP8Config, GGUFConfig, Method
+from .transformers_quantizer import OmniTransformersQuantizer
+
+
+def _wrap(owner: type, name: str, wrapper: Callable[..., Any]) -> None:
+    """Replace a method with `wrapper(original, self_or_class, ...)`. A second import replaces the first one's."""
+    member = inspect.getattr_static(owner, name)
+    function = getattr(member, "__func__", member)
+    original = function.original if vars(function).get("wrapped_by") is function else function
+
+    @functools.wraps(original)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    # Someone else's `functools.wraps` copies these attributes, so the mark is the function itself.
+    method.__dict__.update(original=original, wrapped_by=method)
+    setattr(owner, name, classmethod(method) if isinstance(member, classmethod) else method)
+
+
+def _loading_with(load: Callable[..., Any], applies: Callable[[Any], bool]) -> Callable[..., Any]:
+    def from_pretrained(original: Callable[..., Any], cls: type, /, *args: Any, **kwargs: Any) -> Any:
+        if not applies(kwargs.get("quantization_config")):
+            return original(cls, *args, **kwargs)
+        (location,) = args or [kwargs.pop("pretrained_model_name_or_path")]
+        return load(original, cls, location, kwargs.pop("quantization_config"), **kwargs)
+
+    return from_pretrained
+
+
+def _is_model_config(config: Any) -> bool:
+    if is_ours(config):
+        raise ValueError("A single model takes FP8Config or GGUFConfig; this config is a whole pipeline's.")
+    return isinstance(config, BaseConfig)
+
+
+def _is_pipeline_config(config: Any) -> bool:
+    if isinstance(config, BaseConfig):
+        raise ValueError("A pipeline takes pipeline_config(config), or a PipelineQuantizationConfig that holds it.")
+    return is_ours(config)
+
+
+def _load_components(original: Callable[..., Any], pipeline: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if "quantization_config" not in kwargs and "_pending_quantization" in vars(pipeline):
+        kwargs["quantization_config"] = pipeline._pending_quantization
+    if not modular.concerns_us(kwargs.get("quantization_config")):
+        return original(pipeline, *args, **kwargs)
+    kwargs |= zip(("names", "workflow"), args, strict=False)
+    return modular.load_components(original, pipeline, kwargs.pop("quantization_config"), **kwargs)
+
+
+def _keep_for_load_components(
+    original: Callable[..., Any], cls: type, location: Any, settings: Any, **kwargs: Any
+) -> Any:
+    pipeline = original(cls, location, **kwargs)
+    pipeline._pending_quantization = settings
+    return pipeline
+
+
+def _save_pretrained(original: Callable[..., Any], saved: Any, /, *args: Any, **kwargs: Any) -> Any:
+    saving.check_whole(saved)
+    models = saving.quantized_models(saved)
+    if not models:
+        return original(saved, *args, **kwargs)
+    for model in models:
+        saving.check_savable(model)
+    folder = args[0] if args else kwargs["save_directory"]
+    cleaning = saving.removing_stale_weights(folder) if isinstance(saved, nn.Module) else contextlib.nullcontext()
+    with saving.without_local_paths(saved), cleaning:
+        return original(saved, *args, **kwargs)
+
+
+def _compile_repeated_blocks(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> None:
+    original(model, *args, **kwargs)
+    if saving.quantized_models(model):
+        compiling.allow_a_graph_per_kind(model)
+
+
+def _enable_parallelism(original: Callable[..., Any], model: Any, /, *, config: Any, **kwargs: Any) -> Any:
+    # diffusers 0.40 does not check, and would fail partway through sharding.
+    splits_weights = isinstance(config, diffusers.TensorParallelConfig) or getattr(
+        config, "tensor_parallel_config", None
+    )
+    if splits_weights and saving.quantized_models(model):
+        raise ValueError(
+            f"{type(model).__name__} is quantized, and diffusers' tensor parallelism cannot split packed weights. "
+            "Use ContextParallelConfig for speed, or FSDP2's fully_shard for memory."
+        )
+    return original(model, config=config, **kwargs)
+
+
+def _on_quantized_layers(replacement: Callable[..., None]) -> Callable[..., Any]:
+    def method(original: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        chosen = replacement if isinstance(layer.get_base_layer(), QuantizedLinear) else original
+        return chosen(layer, *args, **kwargs)
+
+    return method
+
+
+def install() -> None:
+    for registry, quantizer in (
+        (diffusers_registry, diffusers_host.OmniDiffusersQuantizer),
+        (transformers_registry, OmniTransformersQuantizer),
+    ):
+        for method, config in ((Method.FP8, FP8Config), (Method.GGUF, GGUFConfig)):
+            registry.AUTO_QUANTIZER_MAPPING[method.value] = quantizer
+            registry.AUTO_QUANTIZATION_CONFIG_MAPPING[method.value] = config
+
+    _wrap(diffusers.ModelMixin, "from_pretrained", _loading_with(diffusers_host.load, _is_model_config))
+    _wrap(transformers.PreTrainedModel, "from_pretrained", _loading_with(transformers_host.load, _is_model_config))
+    _wrap(diffusers.DiffusionPipeline, "from_pretrained", _loading_with(pipelines.load, _is_pipeline_config))
+    _wrap(diffusers.ModularPipeline, "from_pretrained", _loading_with(_keep_for_load_components, modular.concerns_us))
+    _wrap(diffusers.ModularPipeline, "load_components", _load_components)
+    _wrap(diffusers.ModelMixin, "compile_repeated_blocks", _compile_repeated_blocks)
+    _wrap(diffusers.ModelMixin, "enable_parallelism", _enable_parallelism)
+    for owner in (diffusers.ModelMixin, transformers.PreTrainedModel, diffusers.DiffusionPipeline):
+        _wrap(owner, "save_pretrained", _save_pretrained)
+    if importlib.util.find_spec("peft") is not None:
+        from peft.tuners.lora import Linear
+
+        _wrap(Linear, "merge", _on_quantized_layers(lora.merge))
+        _wrap(Linear, "unmerge", _on_quantized_layers(lora.unmerge))

@@ -1,0 +1,219 @@
+"""What each layer is, what runs it, and why anything is left alone or slower than it could be."""
+
+from __future__ import annotations
+
+import html
+import io
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+from rich import box
+from rich.console import Console, Group
+from rich.table import Table
+from rich.text import Text
+from torch import nn
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+from .absences import cause_of
+from .checkpoints.stored import FP8, TYPE_NAMES
+from .fusion import fused_blocks
+from .hosts.quantizer import models_of, offload_groups
+from .layers import GGUFEmbedding, PackedWeight, QuantizedLinear
+from .plan import Plan
+
+_COLUMNS = ("Layers", "Count", "Format", "Size", "Runs as", "Note")
+
+
+@dataclass(frozen=True)
+class LayerReport:
+    name: str
+    format: str
+    bytes: int
+    kernel: str
+    note: str
+
+
+@dataclass(frozen=True)
+class BlockReport:
+    name: str
+    fused: bool
+    note: str
+
+
+@dataclass(frozen=True)
+class ComponentReport:
+    model: str
+    method: str | None
+    device: str
+    bytes: int
+    layers: list[LayerReport]
+    blocks: list[BlockReport]
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """Prints as a table, with like layers on one row. `to_dict()` lists every layer."""
+
+    components: dict[str, ComponentReport]
+
+    def to_dict(self) -> dict[str, Any]:
+        total = sum(component.bytes for component in self.components.values())
+        return {"bytes": total, "components": {name: asdict(component) for name, component in self.components.items()}}
+
+    def __rich__(self) -> Group:
+        parts: list[Text | Table] = []
+        for name, component in self.components.items():
+            parts.append(Text(_heading(name, component), style="bold"))
+            if component.method is not None:
+                table = Table(box=box.SIMPLE_HEAD)
+                for column in _COLUMNS:
+                    number = column in ("Count", "Size")
+                    table.add_column(column, justify="right" if number else "left", no_wrap=number, overflow="fold")
+                for row in _rows(component):
+                    table.add_row(*map(Text, row))
+                parts.append(table)
+        return Group(*parts)
+
+    def __repr__(self) -> str:
+        out = io.StringIO()
+        Console(file=out, width=max(Console().width, 120), color_system=None, force_jupyter=False).print(self)
+        return "\n".join(line.rstrip() for line in out.getvalue().splitlines()).strip("\n")
+
+    def _repr_html_(self) -> str:
+        def row(cells: Iterable[str], tag: str = "td", span: int = 1) -> str:
+            start = f'<{tag} colspan="{span}" style="text-align:left">'
+            return "<tr>" + "".join(f"{start}{html.escape(cell)}</{tag}>" for cell in cells) + "</tr>"
+
+        rows = [row(_COLUMNS, "th")]
+        for name, component in self.components.items():
+            rows += [row([_heading(name, component)], "th", len(_COLUMNS)), *map(row, _rows(component))]
+        return f"<table>{''.join(rows)}</table>"
+
+
+def size_text(size: float) -> str:
+    unit = min(max(int(size).bit_length() - 1, 0) // 10, 3)
+    return f"{size / 1024**unit:.{1 if unit else 0}f} {('B', 'KiB', 'MiB', 'GiB')[unit]}"
+
+
+def _heading(name: str, component: ComponentReport) -> str:
+    method = component.method or "unquantized"
+    return f"{name}: {component.model}, {method}, {size_text(component.bytes)} on {component.device}"
+
+
+def _summary(names: list[str]) -> str:
+    """A few short names that stand for many layers: the last part of each that says something."""
+    kinds = list(dict.fromkeys(re.sub(r"(\.(\d+|proj|linear(_\d)?))+$", "", name).split(".")[-1] for name in names))
+    return ", ".join(kinds[:2]) + (", ..." if len(kinds) > 2 else "")
+
+
+def _rows(component: ComponentReport) -> list[tuple[str, ...]]:
+    rows: list[tuple[str, ...]] = []
+    if component.method is None:
+        return rows
+    layers, blocks = defaultdict(list), defaultdict(list)
+    for layer in component.layers:
+        layers[layer.format, layer.kernel, layer.note].append(layer)
+    for (format, kernel, note), group in layers.items():
+        size = size_text(sum(layer.bytes for layer in group))
+        rows.append((_summary([layer.name for layer in group]), str(len(group)), format, size, kernel, note))
+    for block in component.blocks:
+        blocks[block.fused, block.note].append(block)
+    for (fused, note), alike in blocks.items():
+        rows.append(("blocks", str(len(alike)), "", "", "fused" if fused else "stock forward", note))
+    return rows
+
+
+def report(pipeline_or_model: Any) -> Report:
+    """Describe a pipeline's models, or one model, as they would run now."""
+    is_model = isinstance(pipeline_or_model, nn.Module)
+    if not (is_model or isinstance(getattr(pipeline_or_model, "components", None), Mapping)):
+        raise TypeError(f"report() takes a pipeline or a model, not {type(pipeline_or_model).__name__}.")
+    models = models_of(pipeline_or_model)
+    return Report({name: describe(model, _config_of(model), _run_device(model)) for name, model in models.items()})
+
+
+def _config_of(model: Any) -> Any:
+    return getattr(getattr(model, "hf_quantizer", None), "quantization_config", None)
+
+
+def _run_device(model: Any) -> torch.device:
+    """An offloaded model rests in one place and runs in another."""
+    candidates = [
+        *(group.onload_device for group in offload_groups(model)),
+        *(getattr(getattr(module, "_hf_hook", None), "execution_device", None) for module in model.modules()),
+        next(model.parameters(), torch.empty(0)).device,
+    ]
+    device = torch.device(next(candidate for candidate in candidates if candidate is not None))
+    return (
+        torch.device("cuda", torch.cuda.current_device()) if device.type == "cuda" and device.index is None else device
+    )
+
+
+def describe(model: nn.Module, config: Any, device: torch.device) -> ComponentReport:
+    planned = getattr(config, "plan", None)
+    plan = Plan.from_dict(planned) if planned else Plan()
+    counted: set[int] = set()
+
+    def size(tensors: Iterable[torch.Tensor]) -> int:
+        fresh = {id(tensor): _stored_bytes(tensor) for tensor in tensors if id(tensor) not in counted}
+        counted.update(fresh)
+        return sum(fresh.values())
+
+    layers = []
+    for path, module in model.named_modules():
+        if not isinstance(module, nn.Linear | nn.Embedding):
+            continue
+        name = path.removesuffix(".base_layer")
+        note = plan.layers[name].note if name in plan.layers else _unplanned_note(name, module, bool(planned))
+        adapters = [tensor for term in getattr(module, "low_rank", ()) for tensor in term[:2]]
+        if isinstance(module, PackedWeight):
+            kernel, slower = _kernel(module, device)
+            notes = (note, slower, "with a fused adapter" if adapters else None)
+            format, note = module.format, "; ".join(dict.fromkeys(filter(None, notes)))
+        elif config is not None and not planned and type(module.weight) is not nn.Parameter:
+            format, kernel = type(module.weight).__name__, "another quantizer"
+        else:
+            format, kernel = TYPE_NAMES.get(module.weight.dtype, str(module.weight.dtype)), "torch"
+        layers.append(LayerReport(name, format, size([*module.parameters(), *adapters]), kernel, note))
+    layers += [LayerReport(name, "absent", 0, "", cause_of(message)) for name, message in plan.absent.items()]
+
+    blocks = []
+    for name, fused in fused_blocks(model).items():
+        obstacle = fused.obstacle(device) or fused.last_call_obstacle
+        blocks.append(BlockReport(name, obstacle is None, obstacle or ""))
+    if planned and not blocks:
+        blocks.append(BlockReport("", False, "this model has no fused blocks" if config.fused else "fused=False"))
+
+    total = sum(layer.bytes for layer in layers) + size([*model.parameters(), *model.buffers()])
+    method = None if config is None else str(getattr(config.quant_method, "value", config.quant_method))
+    return ComponentReport(type(model).__name__, method, str(device), total, layers, blocks)
+
+
+def _stored_bytes(tensor: torch.Tensor) -> int:
+    """A tensor subclass, such as torchao's, gives the size of the dense tensor that it stands for."""
+    if not is_traceable_wrapper_subclass(tensor):
+        return tensor.nbytes
+    parts = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+    return sum(_stored_bytes(part) for part in parts if isinstance(part, torch.Tensor))
+
+
+def _unplanned_note(name: str, module: nn.Module, quantized: bool) -> str:
+    if not quantized:
+        return ""
+    return "adapter" if "lora_" in name else "embedding" if isinstance(module, nn.Embedding) else "added after loading"
+
+
+def _kernel(layer: PackedWeight, device: torch.device) -> tuple[str, str | None]:
+    """What runs the layer, and why that is not the fastest way."""
+    obstacle = layer.decode_obstacle(device)
+    decoder = "torch decode" if obstacle else "Triton decode"
+    if isinstance(layer, GGUFEmbedding):
+        return f"{decoder} of used rows", obstacle
+    assert isinstance(layer, QuantizedLinear)
+    if layer.runs_fp8(device):
+        return ("FP8 GEMM", None) if layer.format == FP8 else (f"{decoder}, FP8 GEMM", obstacle)
+    return f"{decoder}, dense GEMM", (layer.fp8_obstacle(device) if layer.fp8_matmul else None) or obstacle

@@ -1,0 +1,71 @@
+import functools
+import itertools
+from unittest import mock
+
+import pytest
+import torch
+from diffusers.hooks.group_offloading import ModuleGroup
+
+from tests.support.models import build
+
+from .subjects import BACKENDS, Subject, twin_of
+
+MATRIX = list(itertools.product(("flux2", "mistral3"), BACKENDS, ("fused", "stock")))
+_SIZES = {"flux2": {"num_layers": 1}, "mistral3": {"num_hidden_layers": 2}, "qwen3": {"num_hidden_layers": 2}}
+
+
+@pytest.fixture(autouse=True)
+def _as_on_a_gpu(fast_paths, monkeypatch):
+    if not torch.cuda.is_available():  # diffusers 0.40 asks for an accelerator, even to offload from CPU to CPU.
+        with_accelerator = mock.patch("torch.accelerator.current_accelerator", lambda: torch.device("cpu"))
+        monkeypatch.setattr(ModuleGroup, "__init__", with_accelerator(ModuleGroup.__init__))
+
+
+@pytest.fixture(scope="session")
+def loud_checkpoint(tmp_path_factory):
+    """Like `checkpoint`, with the blocks' gates opened: as initialized, blocks add too little to show an error."""
+
+    @functools.cache
+    def save(name, **changes):
+        model, folder = build(name, **_SIZES.get(name, {}) | changes), tmp_path_factory.mktemp(name)
+        for key, parameter in model.named_parameters():
+            if "stream_modulation" in key or "_mod.1.weight" in key:
+                parameter.data *= 16
+        torch.nn.Module.to(model, torch.bfloat16).save_pretrained(folder)
+        return type(model), folder
+
+    return save
+
+
+@pytest.fixture(scope="session")
+def _originals():
+    return {}
+
+
+@pytest.fixture
+def make_subject(loud_checkpoint, _originals, device):
+    """Each subject is quantized once, and every test gets a copy."""
+
+    def make(name, backend, fused=True):
+        key = name, backend, fused
+        if key not in _originals:
+            model_class, folder = loud_checkpoint(name)
+            config = BACKENDS[backend](fused=fused)
+            model = model_class.from_pretrained(folder, dtype=torch.float32, quantization_config=config).to(device)
+            _originals[key] = Subject(*key, device, model, twin_of(model, folder))
+        return _originals[key].copy()
+
+    return make
+
+
+@pytest.fixture(params=MATRIX, ids="-".join)
+def subject(request, make_subject):
+    name, backend, forward = request.param
+    return make_subject(name, backend, forward == "fused")
+
+
+@pytest.fixture(params=[case for case in MATRIX if case[0] == "flux2"], ids="-".join)
+def transformer(request, make_subject):
+    """The part of the matrix for what only diffusers models have."""
+    name, backend, forward = request.param
+    return make_subject(name, backend, forward == "fused")
