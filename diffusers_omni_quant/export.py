@@ -1,0 +1,161 @@
+"""Writes a transformer as a GGUF file with its original tensor names, for ComfyUI-GGUF and stable-diffusion.cpp."""
+
+from __future__ import annotations
+
+import functools
+import json
+import math
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import torch
+from diffusers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFETENSORS_WEIGHTS_NAME
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError
+
+from . import ggml
+from .backends.gguf import encode
+from .checkpoints.files import open_shards
+from .checkpoints.renaming import file_groups, in_file_order
+from .checkpoints.stored import PLAIN_TYPES, Checkpoint, Stored, in_memory, joined
+from .families import Family
+from .ggml.writer import check_vacant
+from .hosts import diffusers_host
+from .hosts.configs import GGUFConfig
+from .hosts.planning import make_plan
+from .loader import packed_layers
+
+_SMALL_TENSOR = 1024  # Readers expect float32 up to this many elements, and for all but weight matrices.
+_GGML_QUANTIZATION_VERSION = 2
+
+
+def export_gguf(
+    source: Any, path: str | os.PathLike[str], *, quant_type: str | None = None, overwrite: bool = False
+) -> Path:
+    """Write a diffusers transformer to `path`, one tensor at a time, and return the path.
+
+    Args:
+        source: A transformer or a pipeline: loaded, in a folder, or on the Hub.
+        quant_type: The type or recipe for an unquantized source. Leave it out for one that is already GGUF,
+            whose blocks are written as they are.
+        overwrite: Whether to replace a file that exists.
+    """
+    path = Path(path).expanduser()
+    check_vacant(path, overwrite)  # The writer checks too, but only after any download.
+    config = None if quant_type is None else GGUFConfig(quant_type=quant_type)
+    model, checkpoint = _open(source) if isinstance(source, str | os.PathLike) else _loaded(source)
+    tensors, types = checkpoint.tensors, {}
+    if any(stored.packed for stored in tensors.values()):
+        if config is not None:
+            raise ValueError(
+                f"{checkpoint.name} is already quantized, and is not quantized twice. Leave out quant_type."
+            )
+    elif config is None:
+        raise ValueError(f"{checkpoint.name} is not quantized. Give a quant_type, such as 'Q4_K_M'.")
+    else:
+        plan, tensors = make_plan(config, diffusers_host.blueprint_of(model), checkpoint)
+        types = {f"{name}.weight": layer.format for name, layer in plan.layers.items()}
+
+    family = diffusers_host.family_of(type(model))
+    pending = []
+    for name, parts, rule in file_groups(list(tensors), family):
+        if len({tensors[part].format for part in parts}) > 1:
+            warnings.warn(f"The parts of {name} differ in type, so it is written unquantized.", stacklevel=2)
+        pending.append(
+            _pending(name, in_file_order(joined([tensors[part] for part in parts]), rule), types.get(parts[0]))
+        )
+    flags = (marker for marker, setting in family.flags.items() if model.config.get(setting))
+    pending += [ggml.PendingTensor(marker, "F32", (1,), lambda: torch.zeros(1)) for marker in flags]
+    ggml.write_file(path, _metadata(family, pending, config and config.quant_type), pending, overwrite=overwrite)
+    return path
+
+
+def _metadata(family: Family, tensors: list[ggml.PendingTensor], quant_type: str | None) -> dict[str, Any]:
+    metadata = {
+        "general.architecture": family.architecture or family.name.lower(),
+        "general.quantization_version": _GGML_QUANTIZATION_VERSION,
+    }
+    types = [tensor.ggml_type for tensor in tensors if tensor.ggml_type in ggml.ENCODABLE]
+    if quant_type or types:
+        metadata["general.file_type"] = ggml.file_type(quant_type or max(types, key=types.count))
+    return metadata
+
+
+def _pending(name: str, stored: Stored, ggml_type: str | None) -> ggml.PendingTensor:
+    if stored.packed:
+        return ggml.PendingTensor(name, stored.format, stored.shape, stored.read)
+    if ggml_type is not None:
+        return ggml.PendingTensor(name, ggml_type, stored.shape, functools.partial(_encode, name, stored, ggml_type))
+    kind = "F32"
+    if name.endswith(".weight") and len(stored.shape) == 2 and math.prod(stored.shape) > _SMALL_TENSOR:
+        # A model that was loaded in float32 holds its file's BF16 tensors widened.
+        narrow = stored.format == "F32" and torch.equal(values := stored.read(), values.bfloat16().float())
+        kind = "BF16" if narrow else stored.format if stored.format in ggml.FLOAT_TYPES else "F32"
+    return ggml.PendingTensor(name, kind, stored.shape, functools.partial(_finite, name, stored, PLAIN_TYPES[kind]))
+
+
+def _encode(name: str, stored: Stored, ggml_type: str) -> torch.Tensor:
+    try:
+        return encode(stored, ggml_type)
+    except ValueError as error:
+        raise ValueError(f"Cannot quantize {name}: {error}") from error
+
+
+def _finite(name: str, stored: Stored, dtype: torch.dtype) -> torch.Tensor:
+    values = stored.read().to(dtype)
+    if not bool(values.isfinite().all()):
+        raise ValueError(f"Cannot export {name}: it has values that are not finite.")
+    return values
+
+
+def _loaded(source: Any) -> tuple[Any, Checkpoint]:
+    model = source if isinstance(source, torch.nn.Module) else getattr(source, "transformer", None)
+    if not isinstance(model, diffusers.ModelMixin):
+        raise ValueError(f"Only a diffusers transformer can be exported, not {type(source).__name__}.")
+    label, layers = type(model).__name__, packed_layers(model)
+    state = model.state_dict()
+    has_fused_adapters = any(getattr(layer, "low_rank", None) for layer in layers.values())
+    if has_fused_adapters or any(".base_layer." in name for name in state):
+        raise ValueError(
+            f"{label} has adapters, which a GGUF file cannot hold. To keep their effect, call fuse_lora(), "
+            "unload_lora_weights() and, on a quantized model, dequantize(); then export with a quant_type."
+        )
+    if any(tensor.is_meta for tensor in state.values()):
+        raise ValueError(f"{label} is offloaded layer by layer. Export it before enabling that.")
+    tensors = {name: in_memory(tensor) for name, tensor in state.items()}
+    for name, layer in layers.items():
+        if layer.format not in ggml.FORMATS:
+            raise ValueError(f"{label} is {layer.format}, which GGUF cannot hold. Export the unquantized checkpoint.")
+        tensors.pop(f"{name}.scale", None)
+        tensors[f"{name}.weight"] = Stored(layer.format, layer.weight_shape, tensors.pop(f"{name}.qweight").read_rows)
+    return model, Checkpoint(label, tensors)
+
+
+def _open(source: str | os.PathLike[str]) -> tuple[Any, Checkpoint]:
+    folder = Path(source).expanduser()
+
+    def fetch(name: str) -> Path | None:
+        if folder.exists() or folder.is_absolute():
+            return folder / name if (folder / name).is_file() else None
+        try:
+            return Path(hf_hub_download(os.fspath(source), name))
+        except EntryNotFoundError:
+            return None
+
+    prefix = "transformer/" if fetch("model_index.json") else ""
+    config_file = fetch(f"{prefix}config.json")
+    settings = json.loads(config_file.read_text()) if config_file else {}
+    model_class: Any = getattr(diffusers, str(settings.get("_class_name")), None)
+    if config_file is None or diffusers.ModelMixin not in getattr(model_class, "__mro__", ()):
+        raise ValueError(f"{source} is neither a diffusers transformer nor a pipeline that has one.")
+    index = fetch(prefix + SAFE_WEIGHTS_INDEX_NAME)
+    names = sorted(set(json.loads(index.read_text())["weight_map"].values())) if index else [SAFETENSORS_WEIGHTS_NAME]
+    shards = [shard for name in names if (shard := fetch(prefix + name))]
+    if len(shards) < len(names):
+        raise FileNotFoundError(f"{source} lacks some of its safetensors weights: {', '.join(names)}.")
+    if settings.get("quantization_config"):
+        return _loaded(model_class.from_pretrained(config_file.parent))
+    return diffusers_host.empty_model(model_class, config_file.parent, None, {}), open_shards(shards)
