@@ -1,0 +1,46 @@
+"""Keep the BF16 run in one safetensors file, since it is the slowest run and may need a larger machine."""
+
+from __future__ import annotations
+
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+
+from .runs import Run
+
+METADATA_KEY = "omni_quant_baseline"
+
+
+def save_baseline(path: Path, run: Run, inputs: dict[str, Any]) -> None:
+    tensors = {f"image.{i}": torch.from_numpy(np.array(image)) for i, image in enumerate(run.images)}
+    tensors |= {f"embedding.{i}": embedding for i, embedding in enumerate(run.embeddings)}
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        partial = Path(folder, path.name)
+        save_file(tensors, partial, {METADATA_KEY: json.dumps({"inputs": inputs, "costs": run.costs()})})
+        partial.replace(path)
+
+
+def load_baseline(path: Path, inputs: dict[str, Any]) -> Run:
+    """The saved run, provided that it was made from the same `inputs`."""
+    try:
+        with safe_open(path, "pt") as file:
+            saved = json.loads((file.metadata() or {})[METADATA_KEY])
+            names, numbers = set(file.keys()), range(len(saved["inputs"]["prompts"]))
+            run = Run(
+                **saved["costs"],
+                images=[Image.fromarray(file.get_tensor(f"image.{i}").numpy()) for i in numbers],
+                embeddings=[file.get_tensor(f"embedding.{i}").clone() for i in numbers if "embedding.0" in names],
+            )
+    except (SafetensorError, OSError, KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"{path} is not a baseline saved by `compare`; name a new file.") from error
+    for key, value in inputs.items():
+        if (before := saved["inputs"].get(key)) != value:
+            raise ValueError(f"The baseline {path} was made with {key} {before!r}, not {value!r}; name a new file.")
+    return run

@@ -1,0 +1,98 @@
+"""The result of `compare`."""
+
+from __future__ import annotations
+
+import base64
+import html
+import io
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from PIL.Image import Image
+from rich.console import Console, RenderableType
+from rich.text import Text
+
+from .metrics import Score
+from .runs import Run
+from .sheet import contact_sheet
+from .tables import tables
+
+SHEET_FILE, DATA_FILE = "comparison.png", "comparison.json"
+
+
+def _caption(score: Score) -> str:
+    lpips = "" if score.lpips is None else f"\nLPIPS {score.lpips:.3f}"
+    return f"PSNR {score.psnr:.1f} dB, SSIM {score.ssim:.3f}{lpips}"
+
+
+@dataclass(repr=False)
+class Comparison:
+    """Prints as tables; in a notebook it also shows the pictures."""
+
+    _inputs: dict[str, Any]
+    _baseline: Run
+    _scored: list[tuple[Run, list[Score]]]
+    _lpips_obstacle: str | None
+
+    def to_dict(self) -> dict[str, Any]:
+        """The inputs and every measurement, ready for `json.dumps`."""
+        prompts = self._inputs["prompts"]
+        return {
+            **self._inputs,
+            "lpips_unavailable": self._lpips_obstacle,
+            "baseline": self._baseline.costs(),
+            "runs": [
+                run.costs() | {"scores": [{"prompt": p, **asdict(s)} for p, s in zip(prompts, scores, strict=True)]}
+                for run, scores in self._scored
+            ],
+        }
+
+    def sheet(self) -> Image:
+        """The pictures side by side, labelled with their settings, prompts and scores."""
+        labels = [self._baseline.label, *(run.label for run, _ in self._scored)]
+        columns = [[(image, "baseline") for image in self._baseline.images]]
+        columns += [list(zip(run.images, map(_caption, scores), strict=True)) for run, scores in self._scored]
+        return contact_sheet(labels, self._inputs["prompts"], columns)
+
+    def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Write comparison.png and comparison.json into `folder`."""
+        sheet, data = Path(folder, SHEET_FILE), Path(folder, DATA_FILE)
+        for path in (sheet, data):
+            if path.exists() and not overwrite:
+                raise FileExistsError(f"{path} exists; pass overwrite=True to replace it.")
+        sheet.parent.mkdir(parents=True, exist_ok=True)
+        self.sheet().save(sheet)
+        data.write_text(json.dumps(self.to_dict(), indent=2) + "\n", encoding="utf-8")
+
+    def _notes(self) -> Iterator[str]:
+        if self._lpips_obstacle:
+            yield f"LPIPS was not measured: {self._lpips_obstacle}."
+        if not any(run.peak_bytes for run, _ in self._scored):
+            yield "Peak memory was not measured: it needs a CUDA GPU."
+
+    def __rich_console__(self, *_: object) -> Iterator[RenderableType]:
+        for table in tables(self.to_dict()):
+            yield table
+            yield ""
+        yield from map(Text, self._notes())
+
+    def __repr__(self) -> str:
+        text = io.StringIO()
+        Console(file=text, width=120, force_jupyter=False, color_system=None).print(self)
+        return text.getvalue().rstrip()
+
+    def _repr_html_(self) -> str:
+        png = io.BytesIO()
+        self.sheet().save(png, "PNG")
+        source = "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()
+        return "".join(
+            [
+                f'<img src="{source}" alt="The pictures side by side">',
+                *(table.to_html() for table in tables(self.to_dict())),
+                *(f"<p>{html.escape(note)}</p>" for note in self._notes()),
+            ]
+        )

@@ -1,0 +1,103 @@
+"""Load any text-to-image pipeline onto this machine's device, and ask it for a picture."""
+
+from __future__ import annotations
+
+import inspect
+import logging
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import torch
+from diffusers import DiffusionPipeline, PipelineQuantizationConfig
+from PIL.Image import Image
+
+from ..hosts.spec import pipeline_config
+
+logger = logging.getLogger(__name__)
+
+OFFLOAD_MODES = ("model", "sequential")
+SEED_LIMIT = 2**63
+
+Spec: TypeAlias = str | Mapping[str, Any] | PipelineQuantizationConfig
+
+
+def best_device() -> torch.device:
+    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+
+
+def device_name() -> str:
+    device = best_device()
+    return torch.cuda.get_device_name() if device.type == "cuda" else device.type.upper()
+
+
+def as_config(spec: Spec | None) -> PipelineQuantizationConfig | None:
+    return spec if spec is None or isinstance(spec, PipelineQuantizationConfig) else pipeline_config(spec)
+
+
+def check_offload(offload: str | None) -> None:
+    if offload is not None and offload not in OFFLOAD_MODES:
+        raise ValueError(f"Unknown offload mode {offload!r}; choose {' or '.join(OFFLOAD_MODES)}.")
+
+
+def check_sources(*sources: str | os.PathLike[str] | None) -> None:
+    """diffusers would take a mistyped path for a repository, and blame the network."""
+    for source in (os.fspath(source) for source in sources if source is not None):
+        is_path = Path(source).is_absolute() or source.startswith((".", "~")) or source.endswith(".safetensors")
+        if is_path and not Path(source).exists():
+            raise FileNotFoundError(f"There is no file or folder {source}.")
+
+
+def load_pipeline(
+    model: str | os.PathLike[str],
+    spec: Spec | None = None,
+    *,
+    lora: str | os.PathLike[str] | None = None,
+    lora_scale: float = 1.0,
+    local_files_only: bool = False,
+) -> DiffusionPipeline:
+    """The pipeline in BF16 except for what `spec` quantizes, not yet placed on a device."""
+    check_sources(model, lora)
+    quantization = {} if spec is None else {"quantization_config": as_config(spec)}
+    pipe = DiffusionPipeline.from_pretrained(
+        os.fspath(model), dtype=torch.bfloat16, local_files_only=local_files_only, **quantization
+    )
+    if lora is not None:
+        if not hasattr(pipe, "load_lora_weights"):
+            raise ValueError(f"{type(pipe).__name__} takes no LoRA.")
+        path = Path(lora)
+        source, name = (path.parent, path.name) if path.is_file() else (lora, None)
+        pipe.load_lora_weights(
+            os.fspath(source), weight_name=name, adapter_name="lora", local_files_only=local_files_only
+        )
+        # diffusers only warns when no key of a LoRA fits the model.
+        if not any(pipe.get_list_adapters().values()):
+            raise ValueError(f"No layer of {type(pipe).__name__} matches the LoRA {lora}.")
+        pipe.set_adapters("lora", lora_scale)
+    return pipe
+
+
+def place(pipe: DiffusionPipeline, offload: str | None = None) -> DiffusionPipeline:
+    check_offload(offload)
+    device = best_device()
+    if offload is None:
+        pipe.to(device)
+    elif device.type == "cpu":
+        logger.warning("There is no GPU to offload from; everything stays on the CPU.")
+    elif offload == "model":
+        pipe.enable_model_cpu_offload(device=device)
+    else:
+        pipe.enable_sequential_cpu_offload(device=device)
+    return pipe
+
+
+def draw(pipe: DiffusionPipeline, prompt: str, seed: int, settings: Mapping[str, Any]) -> Image:
+    """One picture. The noise is made on the CPU, so that a seed means the same on every device."""
+    name, accepted = type(pipe).__name__, inspect.signature(pipe.__call__).parameters
+    if unknown := [key for key in ("prompt", *settings) if key not in accepted]:
+        raise ValueError(f"{name} takes no {' or '.join(map(repr, unknown))} argument.")
+    images = getattr(pipe(prompt=prompt, generator=torch.Generator().manual_seed(seed), **settings), "images", None)
+    if images is None or not isinstance(images[0], Image):
+        raise ValueError(f"{name} did not return a picture; only text-to-image pipelines can be used here.")
+    return images[0]

@@ -1,0 +1,1 @@
+from tests.quality.support import offline, random_backbone  # noqa: F401
