@@ -1,0 +1,42 @@
+"""Parse the command line, run a command, and turn a user's mistake into one line and an exit code."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+
+import torch
+
+from . import compare, demo, generate, inspect, quantize
+from .options import Parser
+from .output import INTERRUPTED, MISTAKE, complain
+
+COMMANDS = {"demo": demo, "compare": compare, "generate": generate, "inspect": inspect, "quantize": quantize}
+
+
+def build_parser() -> Parser:
+    parser = Parser(prog="omni-quant", description="FP8 and GGUF quantization for diffusers pipelines.")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, module in COMMANDS.items():
+        description = module.__doc__ or ""
+        command = commands.add_parser(name, help=description.partition("\n")[0], description=description)
+        module.add_arguments(command)
+        command.add_argument("--json", action="store_true", help="print the result as JSON")
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = build_parser().parse_args(arguments)
+    try:
+        return COMMANDS[options.command].run(options)
+    except (ValueError, OSError, ImportError) as error:
+        if sys.flags.dev_mode:
+            raise
+        complain(f"error: {error}")
+    except torch.OutOfMemoryError:
+        if sys.flags.dev_mode:
+            raise
+        complain("error: the GPU ran out of memory. Try offloading (see --help), a smaller type or a smaller picture.")
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    return MISTAKE

@@ -1,0 +1,131 @@
+"""Flags that several commands and the server example share, and what they stand for."""
+
+from __future__ import annotations
+
+import argparse
+import math
+from pathlib import Path
+from typing import Any, NoReturn
+
+from diffusers import DiffusionPipeline
+
+from ..quality.metrics import SMALLEST_SIDE
+from ..quality.pipelines import OFFLOAD_MODES, SEED_LIMIT, Spec, load_pipeline, place
+from .output import MISTAKE
+
+MODEL_HELP = "a pipeline's folder or Hub repository"
+SETTINGS = ("height", "width", "num_inference_steps", "guidance_scale")
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **kwargs: Any) -> None:
+        # An abbreviation that works today would break when a flag is added.
+        super().__init__(allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter, **kwargs)
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(MISTAKE, f"{self.prog}: error: {message} (see --help)\n")
+
+
+def positive_integer(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def side(text: str) -> int:
+    if (pixels := positive_integer(text)) < SMALLEST_SIDE:
+        raise argparse.ArgumentTypeError(f"{pixels} is below {SMALLEST_SIDE} pixels")
+    return pixels
+
+
+def number(text: str) -> float:
+    if not math.isfinite(value := float(text)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a finite number")
+    return value
+
+
+def seed(text: str) -> int:
+    if not text.isdecimal() or int(text) >= SEED_LIMIT:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0 to 2**63 - 1")
+    return int(text)
+
+
+def path(text: str) -> Path:
+    return Path(text).expanduser()
+
+
+def add_quantization(parser: argparse.ArgumentParser, several: bool = False) -> None:
+    group = parser.add_argument_group("quantization")
+    arity: dict[str, Any] = {"action": "extend", "nargs": "+" if several else 1, "dest": "specs", "default": []}
+    group.add_argument(
+        "--quantization",
+        metavar="SPEC",
+        help="fp8, gguf (with --gguf-model), a GGUF type such as Q4_K_M, or JSON",
+        **arity,
+    )
+    group.add_argument(
+        "--quantization-config",
+        "--diffusion-quantization-config",
+        metavar="JSON",
+        help='the same under other names, as in \'{"text_encoder": "fp8", "transformer": null}\'',
+        **arity,
+    )
+    group.add_argument("--gguf-model", metavar="REF", help="the transformer's GGUF: a path, owner/repo:TYPE or a URL")
+
+
+def add_pipeline(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("pipeline", "Sizes, steps and guidance default to the pipeline's own.")
+    group.add_argument("--offload", choices=OFFLOAD_MODES, help="keep idle components, or idle layers, on the CPU")
+    group.add_argument("--lora", metavar="REF", help="a LoRA's file, folder or Hub repository")
+    group.add_argument("--lora-scale", type=number, metavar="X", help="the LoRA's strength (default: 1)")
+    group.add_argument("--height", type=side, metavar="PIXELS")
+    group.add_argument("--width", type=side, metavar="PIXELS")
+    group.add_argument(
+        "--steps", "--num-inference-steps", dest="num_inference_steps", type=positive_integer, metavar="N"
+    )
+    group.add_argument("--guidance", "--guidance-scale", dest="guidance_scale", type=number, metavar="X")
+
+
+def add_seed(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--seed", type=seed, default=0, metavar="N", help="seeds the noise (default: 0)")
+
+
+def add_out(parser: argparse.ArgumentParser, metavar: str, help: str, default: str | None = None) -> None:
+    help += f" (default: {default})" if default else ""
+    parser.add_argument("--out", type=path, metavar=metavar, default=default, required=default is None, help=help)
+    parser.add_argument("--overwrite", action="store_true", help="replace output files that exist")
+
+
+def specs(options: argparse.Namespace) -> list[Spec]:
+    """The settings named on the command line, with `gguf` standing for the file in --gguf-model."""
+    reference = options.gguf_model
+    typed = options.specs or ([] if reference is None else ["gguf"])
+    wants_file = [text.strip().lower() == "gguf" for text in typed]
+    if reference is None and any(wants_file):
+        raise ValueError("--quantization gguf needs --gguf-model. To quantize at load, name a type such as Q4_K_M.")
+    if reference is not None and not any(wants_file):
+        raise ValueError("--gguf-model goes with --quantization gguf. For a mix, put gguf_model in the JSON.")
+    from_file = {"method": "gguf", "gguf_model": reference}
+    return [from_file if wanted else text for text, wanted in zip(typed, wants_file, strict=True)]
+
+
+def single_spec(options: argparse.Namespace) -> Spec | None:
+    found = specs(options)
+    if len(found) > 1:
+        raise ValueError("Give one quantization setting. JSON can set each component, and `compare` takes several.")
+    return found[0] if found else None
+
+
+def settings(options: argparse.Namespace) -> dict[str, Any]:
+    """The pipeline's call arguments that the user set."""
+    return {name: value for name in SETTINGS if (value := getattr(options, name)) is not None}
+
+
+def lora(options: argparse.Namespace) -> dict[str, Any]:
+    if options.lora is None and options.lora_scale is not None:
+        raise ValueError("--lora-scale needs --lora.")
+    return {"lora": options.lora, "lora_scale": 1.0 if options.lora_scale is None else options.lora_scale}
+
+
+def pipeline(options: argparse.Namespace) -> DiffusionPipeline:
+    return place(load_pipeline(options.model, single_spec(options), **lora(options)), options.offload)

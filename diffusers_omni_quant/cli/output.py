@@ -1,0 +1,41 @@
+"""Results go to stdout, all else to stderr, and no file is replaced unasked."""
+
+from __future__ import annotations
+
+import io
+import json
+import os
+import sys
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+
+SUCCESS, MISTAKE, GATE_FAILED, INTERRUPTED = 0, 2, 3, 130  # Python's own 1 is left to mean a bug.
+
+
+def show(options: Namespace, data: dict[str, Any], *readable: object) -> None:
+    if options.json:
+        print(json.dumps(data, indent=2))
+        return
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A prompt may not fit the terminal's encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    console = Console(markup=False, emoji=False, highlight=False)
+    for item in readable:
+        console.print(item, soft_wrap=isinstance(item, str))
+
+
+def complain(message: str) -> None:
+    print("omni-quant:", *message.split(), file=sys.stderr)
+
+
+def check_writable(path: Path, overwrite: bool) -> None:
+    """Fail before the slow work whose result would have nowhere to go."""
+    if path.is_dir():
+        raise IsADirectoryError(f"{path} is a folder; name a file.")
+    if path.exists() and not overwrite:
+        raise FileExistsError(f"{path} exists; pass --overwrite to replace it.")
+    folder = next(parent for parent in path.absolute().parents if parent.exists())
+    if not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise PermissionError(f"Cannot write {path}: {folder} is not a writable folder.")

@@ -1,0 +1,96 @@
+import json
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from diffusers_omni_quant import miniature
+from tests.quality.support import is_red_on_blue, write_lora
+
+MODEL = miniature.PATH
+DRAW = ("--prompt", "a red circle on blue", "--height", 64, "--width", 64, "--steps", 2)
+
+
+@pytest.fixture
+def generate(omni_quant):
+    """The pixels that `generate` draws with some flags."""
+
+    def pixels(*flags, model=MODEL):
+        outcome = omni_quant("generate", model, *DRAW, "--overwrite", *flags)
+        assert outcome.code == 0, outcome.err
+        with Image.open("picture.png") as image:
+            return image.tobytes()
+
+    return pixels
+
+
+def test_the_package_runs_as_a_module(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["-m", "compare", "--help"])
+    with pytest.raises(SystemExit, match="0"):
+        runpy.run_module("diffusers_omni_quant", run_name="__main__")
+    assert "usage: omni-quant compare" in capsys.readouterr().out
+
+
+def test_demo_compares_fp8_and_gguf_and_says_that_it_is_a_miniature(omni_quant):
+    outcome = omni_quant("demo", "--out", "my [demo]")
+    assert outcome.code == 0 and "miniature" in outcome.out and "my [demo]" in outcome.out
+    runs = json.loads(Path("my [demo]/comparison.json").read_text())["runs"]
+    assert [run["label"] for run in runs] == ["fp8", "Q8_0", "Q4_K_M"]
+    assert runs[1]["scores"][0]["psnr"] > runs[2]["scores"][0]["psnr"] > 20
+    with Image.open("my [demo]/comparison.png") as sheet:
+        assert sheet.width > 4 * 192
+
+
+def test_generate_writes_the_picture_and_json_alone_on_stdout(omni_quant):
+    outcome = omni_quant("generate", MODEL, *DRAW, "--quantization", "FP8", "--out", "new/a.png", "--json")
+    result = json.loads(outcome.out)
+    assert is_red_on_blue(Image.open(result["file"])) and "FP8" in json.dumps(result["report"])
+
+
+def test_every_spelling_of_a_setting_draws_the_same(generate):
+    expected = generate("--quantization", "fp8")
+    assert generate("--quantization-config", '{"method": "fp8"}') == expected
+    assert generate("--diffusion-quantization-config", '{"text_encoder": "fp8", "transformer": "fp8"}') == expected
+    assert generate("--quantization-config", '{"text_encoder": "fp8", "transformer": null}') != expected
+    assert generate("--quantization", "fp8", "--seed", 1) != expected
+    assert generate("--quantization", "fp8", "--offload", "model") == expected
+
+
+def test_a_lora_applies_at_its_scale(generate, tmp_path):
+    lora = ("--quantization", "Q8_0", "--lora", write_lora(tmp_path / "style.safetensors"))
+    assert generate(*lora) != generate(*lora, "--lora-scale", 0) == generate("--quantization", "Q8_0")
+
+
+def test_a_lora_for_another_model_is_an_error(omni_quant, tmp_path):
+    outcome = omni_quant("generate", MODEL, *DRAW, "--lora", write_lora(tmp_path / "sd.safetensors", "unet.mid.to_v"))
+    assert outcome.code == 2 and "matches the LoRA" in outcome.err
+
+
+def test_a_quantized_folder_draws_what_quantizing_at_load_does(omni_quant, generate):
+    assert omni_quant("quantize", MODEL, "--quantization", "fp8", "--out", "saved").code == 0
+    assert [path.name for path in Path().iterdir()] == ["saved"]
+    assert generate(model="saved") == generate("--quantization", "fp8")
+
+
+def test_an_exported_file_draws_what_quantizing_at_load_does(omni_quant, generate):
+    outcome = omni_quant("quantize", MODEL, "--quantization", "q8_0", "--out", "mini.gguf", "--json")
+    assert json.loads(outcome.out) == {"path": "mini.gguf", "bytes": Path("mini.gguf").stat().st_size}
+    at_load = generate("--quantization", '{"transformer": "Q8_0"}')
+    assert generate("--quantization", "gguf", "--gguf-model", "mini.gguf") == at_load
+
+
+@pytest.mark.parametrize(("limit", "code"), [(0.5, 0), (1e-12, 3)])
+def test_the_lpips_gate(omni_quant, random_backbone, limit, code):
+    Path("prompts.txt").write_text("a white cross on green\r\n", encoding="utf-16")
+    flags = ("--prompts-file", "prompts.txt", "--quantization", "fp8", "--max-lpips", limit, "--json")
+    outcome = omni_quant("compare", MODEL, *DRAW, *flags)
+    assert outcome.code == code and ("a white cross on green" in outcome.err) == bool(code)
+    assert [score["lpips"] > 0 for score in json.loads(outcome.out)["runs"][0]["scores"]] == [True, True]
+
+
+def test_a_gate_that_cannot_be_measured_fails_and_the_other_metrics_remain(omni_quant):
+    outcome = omni_quant("compare", MODEL, *DRAW, "--quantization", "fp8", "--max-lpips", 1)
+    assert outcome.code == 3 and "LPIPS was not measured" in outcome.err
+    assert " dB" in outcome.out and Path("comparison/comparison.png").exists()

@@ -1,0 +1,53 @@
+import shlex
+from pathlib import Path
+
+import pytest
+
+from diffusers_omni_quant import miniature
+
+MISTAKES = {
+    "": "COMMAND",
+    "generate MODEL": "--prompt",
+    "generate ./absent --prompt a": "no file or folder ./absent",
+    "generate MODEL --prompt a --lora absent.safetensors": "no file or folder absent.safetensors",
+    "generate MODEL --prompt a --height 4": "below 32 pixels",
+    "generate MODEL --prompt a --steps 0": "positive whole number",
+    "generate MODEL --prompt a --seed -1": "--seed",
+    "generate MODEL --prompt a --guidance nan": "finite",
+    "generate MODEL --prompt a --quantization fp9": "fp9",
+    "generate MODEL --prompt a --quantization gguf": "needs --gguf-model",
+    "generate MODEL --prompt a --quantization fp8 --gguf-model x.gguf": "goes with --quantization gguf",
+    "generate MODEL --prompt a --gguf-model kept/mine.gguf": "mine.gguf",
+    "generate MODEL --prompt a --quantization fp8 --quantization Q8_0": "one quantization setting",
+    "generate MODEL --prompt a --quantization-config {text_encoder:fp8}": "JSON",
+    "generate MODEL --prompt a --lora-scale 2": "needs --lora",
+    "generate MODEL --prompt a --out a.txt": ".png",
+    "generate MODEL --prompt a --out kept/comparison.png": "--overwrite",
+    "generate MODEL --prompt a --out kept/mine.gguf/a.png": "not a writable folder",
+    "compare MODEL --quantization fp8": "--prompt",
+    "compare MODEL --prompt a": "--quantization",
+    "compare MODEL --prompts-file absent.txt --quantization fp8": "absent.txt",
+    "demo --out kept": "--overwrite",
+    "quantize MODEL --out new": "--quantization",
+    "quantize MODEL --quantization fp9 --out new": "fp9",
+    "quantize MODEL --quantization fp8 --out new.gguf": "GGUF type",
+    "quantize MODEL --quantization Q8_0 --out kept/mine.gguf": "--overwrite",
+    "quantize MODEL --quantization fp8 --out kept --overwrite": "never overwritten",
+    "inspect kept/mine.gguf": "mine.gguf",
+    "inspect MODEL": "--quantization",
+}
+
+
+@pytest.mark.parametrize(("command", "cause"), MISTAKES.items(), ids=list(MISTAKES))
+def test_a_mistake_is_one_line_and_changes_no_file(omni_quant, command, cause):
+    Path("kept").mkdir()
+    kept = {Path("kept/comparison.png"), Path("kept/mine.gguf")}
+    for path in kept:
+        path.write_text("mine")
+
+    outcome = omni_quant(*(miniature.PATH if word == "MODEL" else word for word in shlex.split(command)))
+
+    (error,) = [line for line in outcome.err.splitlines() if line.startswith("omni-quant")]
+    assert (outcome.code, outcome.out) == (2, "") and cause in error and outcome.err.endswith(error + "\n")
+    assert set(Path().rglob("*")) == {Path("kept"), *kept}
+    assert all(path.read_text() == "mine" for path in kept)
