@@ -1,0 +1,210 @@
+"""Times one forward pass of a model at its real size under each variant, on a CUDA GPU, with random weights.
+
+    python examples/benchmark.py dev bf16 fp8 Q4_K Q4_K+fp8 --work /tmp/benchmark
+
+A variant is bf16, fp8, a GGUF type or a peer (torchao, layerwise, diffusers-gguf), with any of +fp8
+(compute="fp8"), +online (quantize at load), +unfused, +trim, +lora, +compile, +cap8 (streamed group offload under
+8 GiB), +shapes and +profile.
+Speeds are relative to the first variant. Ours are loaded by `from_pretrained`, with nothing else switched on.
+"""
+
+import argparse
+import gc
+import re
+import statistics
+import time
+import traceback
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import random_models
+import torch
+import transformers
+from random_models import DEVICE
+
+from diffusers_omni_quant import FP8Config, GGUFConfig, ggml, report
+
+SHAPES = [(1024, 1), (512, 1), (2048, 1), (1024, 4)]  # Picture side and batch size. Only +shapes times all.
+TEXT_TOKENS = 512
+KINDS = ("bf16", "fp8", "torchao", "layerwise", "diffusers-gguf", *ggml.ENCODABLE)
+FLAG = re.compile(r"fp8|online|unfused|trim|lora|compile|cap\d+|shapes|profile")
+
+
+def known_variant(variant: str) -> str:
+    kind, *flags = variant.split("+")
+    if kind not in KINDS:
+        raise argparse.ArgumentTypeError(f"unknown variant {kind!r}; choose from {', '.join(KINDS)}")
+    if unknown := [flag for flag in flags if not FLAG.fullmatch(flag)]:
+        raise argparse.ArgumentTypeError(f"unknown +{unknown[0]}; --help lists the switches")
+    return variant
+
+
+def inputs(name: str, model: Any, side: int, batch: int) -> dict[str, Any]:
+    def normal(*shape: int) -> torch.Tensor:
+        return torch.randn(shape, device=DEVICE, dtype=torch.bfloat16)
+
+    grid, time = side // 16, torch.full((batch,), 0.5, device=DEVICE, dtype=torch.bfloat16)
+    if name == "mistral":
+        tokens = torch.randint(100, model.config.text_config.vocab_size, (batch, TEXT_TOKENS), device=DEVICE)
+        return {"input_ids": tokens, "output_hidden_states": True, "use_cache": False}
+    if name == "z-image":
+        return {
+            "x": list(normal(batch, 16, 1, 2 * grid, 2 * grid)),
+            "t": time,
+            "cap_feats": list(normal(batch, TEXT_TOKENS, model.config.cap_feat_dim)),
+        }
+    shared = {
+        "hidden_states": normal(batch, grid**2, model.config.in_channels),
+        "encoder_hidden_states": normal(batch, TEXT_TOKENS, model.config.joint_attention_dim),
+        "timestep": time,
+    }
+    if name == "qwen-image":
+        return shared | {"img_shapes": [[(1, grid, grid)]] * batch}
+    positions = torch.randint(0, 64, (TEXT_TOKENS + grid**2, 4), device=DEVICE)
+    guidance = time if model.config.guidance_embeds else None
+    return shared | {"txt_ids": positions[:TEXT_TOKENS], "img_ids": positions[TEXT_TOKENS:], "guidance": guidance}
+
+
+def write_files(name: str, kind: str, flags: list[str], work: Path) -> tuple[Path, Path | None]:
+    """The BF16 checkpoint's folder, and the GGUF file if the variant reads one."""
+    ggml_type = "Q4_K" if kind == "diffusers-gguf" else kind
+    reads_gguf = ggml_type in ggml.ENCODABLE and "online" not in flags
+    folder = random_models.checkpoint(name, work / name)
+    return folder, random_models.gguf_file(name, ggml_type, work) if reads_gguf else None
+
+
+def cap_memory(gib: int) -> None:
+    torch.cuda.set_per_process_memory_fraction(gib * 2**30 / torch.cuda.get_device_properties(0).total_memory)
+
+
+def is_block_linear(module: torch.nn.Module, path: str) -> bool:
+    return isinstance(module, torch.nn.Linear) and "blocks" in path
+
+
+def load(model_class: Any, folder: Path, file: Path | None, kind: str, flags: list[str]) -> Any:
+    options = {"dtype": torch.bfloat16, "use_safetensors": False}
+    caps = [int(flag.removeprefix("cap")) for flag in flags if flag.startswith("cap")]
+    if caps:
+        cap_memory(caps[0])
+    switches = {"fused": "unfused" not in flags, "trim": "trim" in flags}
+    if kind == "diffusers-gguf":
+        config = diffusers.GGUFQuantizationConfig(compute_dtype=torch.bfloat16)
+        return model_class.from_single_file(
+            str(file), config=str(folder), quantization_config=config, torch_dtype=torch.bfloat16, device=DEVICE
+        )
+    if kind == "fp8":
+        options["quantization_config"] = FP8Config(**switches)
+    elif kind in ggml.ENCODABLE:
+        source = {"gguf_model": file} if file else {"quant_type": kind}
+        options["quantization_config"] = GGUFConfig(**source, compute="fp8" if "fp8" in flags else "exact", **switches)
+    model = model_class.from_pretrained(folder, device_map=None if caps else DEVICE, **options)
+
+    if kind == "torchao":
+        from torchao.quantization import Float8DynamicActivationFloat8WeightConfig, PerRow, quantize_
+
+        config = Float8DynamicActivationFloat8WeightConfig(granularity=PerRow())
+        quantize_(model, config, filter_fn=is_block_linear)
+    if kind == "layerwise":
+        model.enable_layerwise_casting(storage_dtype=torch.float8_e4m3fn, compute_dtype=torch.bfloat16)
+    if caps:
+        model.enable_group_offload(
+            torch.device(DEVICE), offload_type="block_level", num_blocks_per_group=1, use_stream=True
+        )
+    return model
+
+
+def add_lora(model: Any) -> None:
+    from peft import LoraConfig
+
+    targets = [path for path, module in model.named_modules() if is_block_linear(module, path)]
+    model.add_adapter(LoraConfig(r=32, lora_alpha=4, target_modules=targets, init_lora_weights=False))
+
+
+def seconds(model: Any, call: dict[str, Any]) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    model(**call)
+    torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+def print_profile(model: Any, call: dict[str, Any]) -> None:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        seconds(model, call)
+    events = sorted(profile.key_averages(), key=lambda event: -event.device_time_total)
+    print(f"    {sum(event.device_time_total for event in events) / 1e3:6.1f} ms in all kernels")
+    for event in events[:10]:
+        print(f"    {event.device_time_total / 1e3:6.1f} ms x{event.count:<4} {event.key[:70]}")
+
+
+def print_paths(model: Any) -> None:
+    """What the figures were measured on, so that a fallback cannot pass for the fast path."""
+    described = report(model).components["model"]
+    kernels = {layer.kernel for layer in described.layers} - {"torch", ""}
+    forwards = {"fused blocks" if block.fused else f"stock forward ({block.note})" for block in described.blocks}
+    if kernels:
+        print(f"    ran as: {'; '.join(sorted(kernels) + sorted(forwards))}")
+
+
+@torch.no_grad()
+def measure(name: str, variant: str, work: Path, repeats: int, baselines: dict[tuple[int, int], float]) -> None:
+    kind, *flags = variant.split("+")
+    model_class, files = type(random_models.empty(name)), write_files(name, kind, flags, work)
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    start = time.perf_counter()
+    model = load(model_class, *files, kind, flags)
+    torch.cuda.synchronize()
+    loading = f"load {time.perf_counter() - start:.0f} s, {torch.cuda.max_memory_allocated() / 2**20:,.0f} MiB"
+    if "lora" in flags:
+        add_lora(model)
+    if "compile" in flags:
+        torch.compiler.reset()
+        model.compile_repeated_blocks(fullgraph=True)
+
+    for index, shape in enumerate(SHAPES if "shapes" in flags else SHAPES[:1]):
+        call = inputs(name, model, *shape)
+        first = seconds(model, call)
+        torch.cuda.reset_peak_memory_stats()
+        step = statistics.median(seconds(model, call) for _ in range(3 if index else repeats))
+        speed, peak = baselines.setdefault(shape, step) / step, torch.cuda.max_memory_allocated() / 2**20
+        print(
+            f"| {name} | {variant} | {shape[0]}x{shape[1]} | {step * 1e3:.1f} ms | {speed:.2f} | {peak:,.0f} MiB "
+            f"| first {first:.1f} s | {'' if index else loading} |",
+            flush=True,
+        )
+        if "profile" in flags and not index:
+            print_profile(model, call)
+    output = model(**inputs(name, model, *SHAPES[0]))
+    if not (output.hidden_states[30] if name == "mistral" else output[0][0]).isfinite().all():
+        raise RuntimeError("The output is not finite.")
+    print_paths(model)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model", choices=random_models.MODELS)
+    parser.add_argument("variants", nargs="+", type=known_variant)
+    parser.add_argument("--work", type=Path, required=True, help="a folder for the generated checkpoints")
+    parser.add_argument("--repeats", type=int, default=21)
+    arguments = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.error("this benchmark needs a CUDA GPU")
+    for library in (diffusers, transformers):
+        library.utils.logging.disable_progress_bar()
+    baselines: dict[tuple[int, int], float] = {}
+    failed = False
+    for variant in arguments.variants:
+        try:
+            measure(arguments.model, variant, arguments.work, arguments.repeats, baselines)
+        except Exception:  # One variant that does not fit or install should not cost the others' figures.
+            print(f"| {arguments.model} | {variant} | failed |\n{traceback.format_exc(limit=-4)}", flush=True)
+            failed = True
+        gc.collect()
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    raise SystemExit(failed)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,125 @@
+"""Times whole FLUX.2-dev requests at 1024x1024 on a CUDA GPU, with random weights and a cold kernel cache.
+
+python examples/benchmark_pipeline.py fp8 --work /tmp/benchmark
+"""
+
+import argparse
+import os
+import shutil
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import random_models
+import torch
+from benchmark import cap_memory
+from random_models import DEVICE
+
+from diffusers_omni_quant import FP8Config, GGUFConfig, miniature, pipeline_config
+
+CASES = {
+    "fp8": "FP8 on both components, resident",
+    "fp8-encoder": "an FP8 encoder and a BF16 transformer, with model offload",
+    "gguf-fp8": "an FP8 encoder and a Q4_K transformer, resident",
+    "gguf-24": "Q4_K on both components, with model offload under a 24 GiB cap",
+}
+
+
+def pipeline_folder(work: Path) -> Path:
+    folder = work / "pipeline"
+    if not (folder / "model_index.json").exists():
+        for name in ("tokenizer", "scheduler"):
+            shutil.copytree(miniature.PATH / name, folder / name)
+        for name, model in (("transformer", "dev"), ("text_encoder", "mistral")):
+            (folder / name).symlink_to(random_models.checkpoint(model, work / model).resolve())
+        random_models.vae().save_pretrained(folder / "vae")
+        shutil.copy(miniature.PATH / "model_index.json", folder)
+    return folder
+
+
+def load(case: str, work: Path) -> Any:
+    def packed(model: str) -> GGUFConfig:
+        return GGUFConfig(random_models.gguf_file(model, "Q4_K", work))
+
+    text_encoder = packed("mistral") if case == "gguf-24" else FP8Config()
+    transformer = packed("dev") if case.startswith("gguf") else FP8Config() if case == "fp8" else None
+    folder, offloaded = pipeline_folder(work), case in ("fp8-encoder", "gguf-24")
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    if case == "gguf-24":
+        cap_memory(24)
+    start = time.perf_counter()
+    pipeline = diffusers.Flux2Pipeline.from_pretrained(
+        folder,
+        dtype=torch.bfloat16,
+        device_map=None if offloaded else DEVICE,
+        quantization_config=pipeline_config({"text_encoder": text_encoder, "transformer": transformer}),
+    )
+    if offloaded:
+        pipeline.enable_model_cpu_offload(device=DEVICE)
+    print(f"{CASES[case]}: loaded in {time.perf_counter() - start:.0f} s, peak {take_peak()}", flush=True)
+    pipeline.set_progress_bar_config(disable=True)
+    return pipeline
+
+
+def take_peak() -> str:
+    peak = torch.cuda.max_memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    return f"{peak / 2**30:.1f} GiB"
+
+
+def request(pipeline: Any, label: str, steps: int, side: int = 1024, **settings: Any) -> None:
+    peaks = {}
+
+    def after_step(pipeline: Any, step: int, timestep: Any, tensors: dict[str, Any]) -> dict[str, Any]:
+        if step == steps - 1:
+            peaks["transformer"] = take_peak()
+        return tensors
+
+    take_peak()
+    start = time.perf_counter()
+    with pipeline.text_encoder.register_forward_hook(lambda *_: peaks.update(text_encoder=take_peak())):
+        (picture,) = pipeline(
+            prompt="a red circle on blue",
+            height=side,
+            width=side,
+            num_inference_steps=steps,
+            callback_on_step_end=after_step,
+            output_type="pt",
+            **settings,
+        ).images
+    if not picture.isfinite().all() or picture.shape != (3, side, side):
+        raise RuntimeError(f"The picture of shape {tuple(picture.shape)} is not what was asked for, or not finite.")
+    print(
+        f"{label}, {steps} steps: {time.perf_counter() - start:.2f} s, peaks {peaks | {'vae': take_peak()}}", flush=True
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("case", choices=CASES, help="; ".join(f"{name}: {text}" for name, text in CASES.items()))
+    parser.add_argument("--work", type=Path, required=True, help="a folder for the generated checkpoints")
+    parser.add_argument("--steps", type=int, default=50, help="steps of the timed request")
+    parser.add_argument(
+        "--first-costs", action="store_true", help="also time the first picture, size and prompt length"
+    )
+    arguments = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.error("this benchmark needs a CUDA GPU")
+    with tempfile.TemporaryDirectory() as os.environ["TRITON_CACHE_DIR"]:
+        pipeline = load(arguments.case, arguments.work)
+        if arguments.first_costs:
+            for label, settings in {
+                "picture": {},
+                "784x784": {"side": 784},
+                "77 tokens": {"max_sequence_length": 77},
+            }.items():
+                request(pipeline, f"first {label}", 1, **settings)
+                request(pipeline, f"second {label}", 1, **settings)
+        request(pipeline, "request", arguments.steps)
+
+
+if __name__ == "__main__":
+    main()

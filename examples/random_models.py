@@ -1,0 +1,100 @@
+"""Checkpoints of the real architectures with random weights, for the benchmarks.
+
+Every block of a stack has the same weights. A PyTorch file stores those once, so FLUX.2-dev takes 4 GB of disk in
+place of 64, while `from_pretrained` still reads, quantizes and holds each block on its own.
+"""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+import diffusers
+import torch
+import transformers
+from accelerate import init_empty_weights
+
+from diffusers_omni_quant import ggml
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def mistral(layers: int = 40, width: int = 5120) -> torch.nn.Module:
+    text = {"model_type": "mistral", "hidden_size": width, "intermediate_size": width * 32 // 5, "vocab_size": 131072}
+    text |= {"num_hidden_layers": layers, "num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
+    config = transformers.Mistral3Config(text_config=text | {"sliding_window": None}, tie_word_embeddings=False)
+    return transformers.Mistral3ForConditionalGeneration(config)
+
+
+def flux2(double: int, single: int, **changes: object) -> Callable[[], torch.nn.Module]:
+    return lambda: diffusers.Flux2Transformer2DModel(num_layers=double, num_single_layers=single, **changes)
+
+
+def vae() -> torch.nn.Module:
+    return diffusers.AutoencoderKLFlux2()
+
+
+MODELS: dict[str, Callable[[], torch.nn.Module]] = {
+    "dev": flux2(8, 48),
+    "dev-quarter": flux2(2, 12),
+    "klein-4b": flux2(5, 20, num_attention_heads=24, joint_attention_dim=7680, guidance_embeds=False),
+    "qwen-image": diffusers.QwenImageTransformer2DModel,
+    "z-image": diffusers.ZImageTransformer2DModel,
+    "mistral": mistral,
+}
+
+
+def empty(name: str) -> torch.nn.Module:
+    with init_empty_weights():
+        return MODELS[name]()
+
+
+def _first_block(key: str) -> str:
+    return re.sub(r"(blocks|layers|refiner)\.\d+\.", r"\1.0.", key)
+
+
+def _random(key: str, shape: torch.Size) -> torch.Tensor:
+    values = torch.randn(shape, device=DEVICE, dtype=torch.bfloat16)
+    if len(shape) > 1:
+        return values.mul_(0.6 * shape[-1] ** -0.5)
+    return values.mul_(0.02).add_(0 if key.endswith("bias") else 1)
+
+
+def checkpoint(name: str, folder: Path) -> Path:
+    """Write the model's BF16 checkpoint into `folder`, unless it is there."""
+    model = empty(name)
+    is_encoder = isinstance(model, transformers.PreTrainedModel)
+    weights = folder / ("pytorch_model.bin" if is_encoder else "diffusion_pytorch_model.bin")
+    if not weights.exists():
+        model.config.save_pretrained(folder) if is_encoder else model.save_config(folder)
+        torch.manual_seed(0)
+        shapes = {key: tensor.shape for key, tensor in model.state_dict().items()}
+        distinct = {key: _random(key, shape).cpu() for key, shape in shapes.items() if key == _first_block(key)}
+        torch.save({key: distinct[_first_block(key)] for key in shapes}, weights)
+    return folder
+
+
+def gguf_file(name: str, ggml_type: str, folder: Path) -> Path:
+    """Write the model as a GGUF file with its blocks, and an encoder's token table, in one type."""
+    path = folder / f"{name}-{ggml_type}.gguf"
+    made: dict[str, torch.Tensor] = {}
+
+    def pending(key: str, shape: torch.Size) -> ggml.PendingTensor:
+        packed = len(shape) == 2 and re.search("blocks|layers|embed_tokens|lm_head", key) is not None
+        kind = ggml_type if packed else "BF16" if len(shape) == 2 else "F32"
+
+        def produce() -> torch.Tensor:
+            if _first_block(key) not in made:
+                values = _random(key, shape)
+                made[_first_block(key)] = (
+                    ggml.encode(values, ggml_type) if packed else values.to(ggml.FLOAT_TYPES[kind])
+                ).cpu()
+            return made[_first_block(key)]
+
+        return ggml.PendingTensor(key, kind, tuple(shape), produce)
+
+    if not path.exists():
+        torch.manual_seed(0)
+        state = empty(name).state_dict().items()
+        tensors = [pending(key, tensor.shape) for key, tensor in state if not re.search("vision|projector", key)]
+        ggml.write_file(path, {"general.architecture": "flux"}, tensors, overwrite=False)
+    return path

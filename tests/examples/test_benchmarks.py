@@ -1,0 +1,110 @@
+"""Runs the benchmarks' own code on small models. Nothing here looks at a time."""
+
+import argparse
+import functools
+import importlib
+from pathlib import Path
+from types import SimpleNamespace
+
+import diffusers
+import pytest
+import torch
+
+from diffusers_omni_quant import ggml, report
+from tests.support.models import TRANSFORMERS, mistral3
+
+SMALL_MODELS = {
+    "dev": TRANSFORMERS["flux2"],
+    "qwen-image": TRANSFORMERS["qwen_image"],
+    "z-image": TRANSFORMERS["z_image"],
+    "mistral": functools.partial(mistral3, num_hidden_layers=32, intermediate_size=256, head_dim=64),
+}
+
+
+@pytest.fixture
+def example(monkeypatch):
+    """Imports a benchmark that makes small models, and that finds the GPU's meters without a GPU."""
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
+    monkeypatch.setattr("random_models.MODELS", SMALL_MODELS)
+    monkeypatch.setattr(torch.cuda, "set_per_process_memory_fraction", lambda fraction: None)
+    if not torch.cuda.is_available():
+        for meter in ("synchronize", "reset_peak_memory_stats", "max_memory_allocated", "get_device_name"):
+            monkeypatch.setattr(torch.cuda, meter, lambda *_: 0)
+        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=2**36))
+    return importlib.import_module
+
+
+@pytest.fixture(scope="module")
+def work(tmp_path_factory):
+    return tmp_path_factory.mktemp("benchmark")
+
+
+@pytest.mark.parametrize(
+    ("model", "variant", "paths"),
+    [
+        ("dev", "bf16", None),
+        ("dev", "layerwise", None),
+        ("dev", "diffusers-gguf", "another quantizer"),
+        ("dev", "fp8+lora+shapes", "FP8 GEMM; fused blocks"),
+        ("dev", "fp8+unfused", "FP8 GEMM; stock forward (fused=False)"),
+        ("dev", "Q4_K+fp8", "decode, FP8 GEMM; fused blocks"),
+        ("dev", "Q4_K+online", "decode, dense GEMM; fused blocks"),
+        pytest.param("dev", "Q4_K+cap8", "decode, dense GEMM; fused blocks", marks=pytest.mark.gpu),
+        ("qwen-image", "fp8+shapes", "FP8 GEMM; fused blocks"),
+        ("z-image", "fp8+shapes", "FP8 GEMM; fused blocks"),
+        ("mistral", "bf16", None),
+        ("mistral", "fp8+trim", "FP8 GEMM; fused blocks"),
+    ],
+)
+def test_a_variant_is_timed_on_the_path_that_it_names(
+    example, work, fast_paths, monkeypatch, capsys, model, variant, paths
+):
+    benchmark = example("benchmark")
+    monkeypatch.setattr(benchmark, "SHAPES", [(64, 1), (32, 2)])
+    monkeypatch.setattr(benchmark, "TEXT_TOKENS", 8)
+    benchmark.measure(model, benchmark.known_variant(variant), work, 1, {})
+
+    lines = capsys.readouterr().out.splitlines()
+    shapes = [line.split(" | ")[2] for line in lines if line.startswith(f"| {model} | {variant} |")]
+    assert shapes == (["64x1", "32x2"] if "shapes" in variant else ["64x1"])
+    assert lines[-1].endswith(paths or "MiB |")
+
+
+@pytest.mark.parametrize("variant", ["fp16", "fp8+lroa", "Q4_K+cap"])
+def test_a_misspelt_variant_is_refused(example, variant):
+    with pytest.raises(argparse.ArgumentTypeError, match="unknown"):
+        example("benchmark").known_variant(variant)
+
+
+@pytest.mark.parametrize(
+    ("case", "methods"),
+    [
+        ("fp8", ["omni_fp8", "omni_fp8"]),
+        ("fp8-encoder", ["omni_fp8", None]),
+        ("gguf-fp8", ["omni_fp8", "omni_gguf"]),
+        ("gguf-24", ["omni_gguf", "omni_gguf"]),
+    ],
+)
+def test_a_request_is_metered_at_each_stage(example, work, monkeypatch, capsys, case, methods):
+    small_vae = functools.partial(diffusers.AutoencoderKLFlux2, block_out_channels=(32,) * 4, layers_per_block=1)
+    benchmark = example("benchmark_pipeline")
+    monkeypatch.setattr(example("random_models"), "vae", small_vae)
+    pipeline = benchmark.load(case, work)
+    benchmark.request(pipeline, "request", 2, side=32, max_sequence_length=16)
+
+    components = report(pipeline).components
+    assert [components[name].method for name in ("text_encoder", "transformer")] == methods
+    line = capsys.readouterr().out.splitlines()[-1]
+    assert all(stage in line for stage in ("text_encoder", "transformer", "vae"))
+
+
+def test_every_block_type_gets_a_row_with_its_bits(example, monkeypatch, capsys):
+    benchmark = example("benchmark_blocks")
+    for name, size in {"ROWS": 16, "ENCODED_ROWS": 4, "COLUMNS": 256}.items():
+        monkeypatch.setattr(benchmark, name, size)
+    benchmark.print_types(list(ggml.FORMATS), has_fp8=True)
+
+    rows = [line.strip("| ").split(" | ") for line in capsys.readouterr().out.splitlines()[4:]]
+    bits = {row[0].removesuffix(" (torch)"): row[1] for row in rows}
+    assert list(bits) == list(ggml.FORMATS)
+    assert (bits["Q8_0"], bits["Q4_K"]) == ("8.50", "4.50")

@@ -1,0 +1,135 @@
+import base64
+import io
+import json
+import runpy
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import contextmanager
+from http.client import HTTPConnection
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from PIL import Image
+
+from diffusers_omni_quant import miniature
+from diffusers_omni_quant.cli import options as flags
+from tests.quality.support import is_red_on_blue
+
+pytest.importorskip("fastapi")
+openai = pytest.importorskip("openai")
+uvicorn = pytest.importorskip("uvicorn")
+
+server = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "examples" / "server.py")))
+PROMPT = "a red circle on blue"
+
+
+def parse(*arguments):
+    return server.build_parser().parse_args([str(miniature.PATH), *arguments])
+
+
+@contextmanager
+def serving(app):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        runner = uvicorn.Server(uvicorn.Config(app, log_level="error"))
+        thread = threading.Thread(target=runner.run, args=([listener],))
+        thread.start()
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
+        direct = openai.DefaultHttpxClient(trust_env=False)
+        try:
+            with openai.OpenAI(base_url=url, api_key="unused", max_retries=0, timeout=60, http_client=direct) as client:
+                yield client
+        finally:
+            runner.should_exit = True
+            thread.join()
+
+
+@pytest.fixture(scope="module")
+def client():
+    options = parse("--quantization", "fp8", "--height", "64", "--width", "64", "--steps", "4", "--max-side", "128")
+    with serving(server.create_app(flags.pipeline(options), options)) as client:
+        yield client
+
+
+def decoded(picture):
+    return Image.open(io.BytesIO(base64.b64decode(picture.b64_json)))
+
+
+def test_it_binds_to_loopback_by_default(monkeypatch):
+    bound = {}
+    monkeypatch.setattr(uvicorn, "run", lambda app, **address: bound.update(address))
+    server.main([str(miniature.PATH)])
+    assert bound == {"host": "127.0.0.1", "port": 8000}
+
+
+def test_the_openai_client_gets_pictures_that_a_seed_repeats(client):
+    first, second = client.images.generate(prompt=PROMPT, n=2, model="any", extra_body={"seed": 5}).data
+    (again,) = client.images.generate(prompt=PROMPT, response_format="b64_json", extra_body={"seed": second.seed}).data
+    assert is_red_on_blue(decoded(first))
+    assert first.b64_json != second.b64_json == again.b64_json
+
+
+def test_size_and_format_are_honoured(client):
+    image = decoded(client.images.generate(prompt=PROMPT, size="96x64", output_format="jpeg").data[0])
+    assert (image.size, image.format) == ((96, 64), "JPEG")
+
+
+@pytest.mark.parametrize(
+    ("param", "value"),
+    [
+        ("prompt", " "),
+        ("prompt", "x" * 4001),
+        ("n", 0),
+        ("n", 5),
+        ("size", "144x64"),
+        ("size", "70x64"),
+        ("size", "large"),
+        ("response_format", "url"),
+        ("seed", -1),
+        ("style", "vivid"),
+    ],
+    ids=lambda value: str(value)[:16],
+)
+def test_a_bad_field_is_a_400_that_names_it(client, param, value):
+    with pytest.raises(openai.BadRequestError, match=f"{param}: ") as refusal:
+        client.images.generate(prompt=PROMPT, extra_body={param: value})
+    assert refusal.value.param == param
+
+
+@pytest.mark.parametrize(
+    ("body", "content_type", "status"),
+    [("{", "application/json", 400), (" " * 70_000, "application/json", 413), ('{"prompt": "a"}', "text/plain", 415)],
+    ids=["broken", "huge", "not-json"],
+)
+def test_a_bad_body_is_refused_in_openais_shape(client, body, content_type, status):
+    connection = HTTPConnection(client.base_url.host, client.base_url.port)
+    connection.request("POST", "/v1/images/generations", body, {"Content-Type": content_type})
+    response = connection.getresponse()
+    assert (response.status, json.load(response)["error"]["type"]) == (status, "invalid_request_error")
+    connection.close()
+
+
+class HeldPipeline:
+    def __init__(self):
+        self.started, self.release, self.prompts = threading.Event(), threading.Event(), []
+
+    def __call__(self, prompt, generator):
+        self.prompts.append(prompt)
+        self.started.set()
+        assert self.release.wait(60)
+        return SimpleNamespace(images=[Image.new("RGB", (8, 8))])
+
+
+def test_one_runs_one_waits_and_the_next_is_turned_away():
+    pipe = HeldPipeline()
+    with serving(server.create_app(pipe, parse("--max-queue", "1"))) as client, ThreadPoolExecutor(3) as pool:
+        requests = [pool.submit(client.images.generate, prompt=PROMPT) for _ in range(3)]
+        turned_away = next(as_completed(requests))
+        assert pipe.started.wait(60)
+        running = len(pipe.prompts)
+        pipe.release.set()
+
+        assert isinstance(turned_away.exception(), openai.RateLimitError) and running == 1
+        assert sum(request.exception() is None for request in requests) == 2
+        assert client.images.generate(prompt=PROMPT).data
