@@ -12,6 +12,7 @@ import diffusers
 from transformers import PreTrainedModel
 
 from ..blueprint import Blueprint
+from ..checkpoints.stored import Checkpoint
 from ..patterns import split_component, suggest, user_pattern_matches
 from ..plan import check_patterns, patternable_layers
 from . import diffusers_host, transformers_host
@@ -89,10 +90,11 @@ def assign(settings: Any, models: Collection[str], passed: Collection[str] = ())
     return assigned
 
 
-def rehearse(component: Component, kwargs: Mapping[str, Any], pipeline: str) -> None:
-    """Raise every mistake that a header can show, before the first long read of any component."""
+def rehearse(component: Component, kwargs: Mapping[str, Any], pipeline: str) -> Checkpoint | None:
+    """Raise every mistake that a header can show, before any long read. Returns the file that the config names."""
     source = open_source(component.config, component.blueprint.family, kwargs)
     make_plan(component.config, component.blueprint, source, pipeline)
+    return source
 
 
 def prepare(

@@ -90,7 +90,7 @@ def empty_model(model_class: Any, location: Any, config: BaseConfig | None, kwar
 
 def load(original: Callable[..., Any], model_class: Any, location: Any, config: BaseConfig, /, **kwargs: Any) -> Any:
     model_config, family = read_config(model_class, location, config, kwargs), family_of(model_class)
-    checkpoint = open_source(config, family, kwargs)
+    checkpoint = current_request().rehearsed or open_source(config, family, kwargs)
     if checkpoint is None:
         with requesting():
             return original(model_class, location, quantization_config=config, **kwargs)

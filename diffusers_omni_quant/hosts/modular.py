@@ -50,12 +50,11 @@ def load_components(
         return where["pretrained_model_name_or_path"], where
 
     places = {name: place(name) for name in configs}
-    components = prepare(configs, classes, places)
+    components, name_of_pipeline = prepare(configs, classes, places), type(pipeline).__name__
+    sources = {name: rehearse(component, places[name][1], name_of_pipeline) for name, component in components.items()}
     for name, component in components.items():
-        rehearse(component, places[name][1], type(pipeline).__name__)
-    with requesting(pipeline=type(pipeline).__name__):
-        for name, component in components.items():
+        with requesting(pipeline=name_of_pipeline, rehearsed=sources[name]):
             model = specs[name].load(quantization_config=component.config, **options(name))
-            pipeline.register_components(**{name: model})
+        pipeline.register_components(**{name: model})
     rest = None if wanted is None else [name for name in wanted if name not in configs]
     original(pipeline, rest, quantization_config=foreign, **kwargs)

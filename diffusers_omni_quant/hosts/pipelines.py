@@ -50,16 +50,15 @@ def load(original: Callable[..., Any], pipeline_class: Any, location: Any, setti
     elif device_map not in (None, *SUPPORTED_DEVICE_MAP):  # diffusers would say so only after the long load.
         raise ValueError(f"Unknown device_map {device_map!r}. {suggest(str(device_map), SUPPORTED_DEVICE_MAP)}")
     variants = _variants(location, classes, kwargs)
-    for component in components.values():
-        rehearse(component, kwargs, name_of_pipeline)
+    sources = {name: rehearse(component, kwargs, name_of_pipeline) for name, component in components.items()}
 
     # "balanced" is planned by diffusers on the models that it is given, and so on their quantized sizes.
     target = device_map if isinstance(device_map, str) and device_map != "balanced" else None
     loaded = {}
-    with requesting(pipeline=name_of_pipeline):
-        for name, component in components.items():
-            options = {**places[name][1], **{key: kwargs[key] for key in _PASSED_ON if key in kwargs}}
-            options |= {"dtype": _dtype_of(name, kwargs), "device_map": target, "quantization_config": component.config}
+    for name, component in components.items():
+        options = {**places[name][1], **{key: kwargs[key] for key in _PASSED_ON if key in kwargs}}
+        options |= {"dtype": _dtype_of(name, kwargs), "device_map": target, "quantization_config": component.config}
+        with requesting(pipeline=name_of_pipeline, rehearsed=sources[name]):
             loaded[name] = component.model_class.from_pretrained(places[name][0], variant=variants.get(name), **options)
     if variants.keys() <= loaded.keys():  # diffusers would find the variant nowhere, and raise.
         kwargs.pop("variant", None)

@@ -34,6 +34,8 @@ class Request:
 
     checkpoint: Checkpoint | None = None
     pipeline: str = ""
+    rehearsed: Checkpoint | None = None
+    """The file that the config names, if a pipeline has opened it already. Opening it again may download it again."""
     state_dict: dict[str, Any] = field(default_factory=dict)
 
 

@@ -22,7 +22,7 @@ from ..families import Family, family_named
 from ..patterns import matches_any
 from .configs import BaseConfig
 from .planning import hub_arguments, open_source, refuse_if_quantized
-from .quantizer import requesting
+from .quantizer import current_request, requesting
 
 _ALWAYS_LEFT = ("lm_head", "*visual*", "*vision*", "*projector*")
 FLOAT32_LISTS = ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")
@@ -78,7 +78,8 @@ def empty_model(model_class: Any, location: Any, config: BaseConfig | None, kwar
 def load(original: Callable[..., Any], model_class: Any, location: Any, config: BaseConfig, /, **kwargs: Any) -> Any:
     """Hands transformers a state dict to fill later, because the shards that it maps would stay resident."""
     model_config = read_config(model_class, location, config, kwargs)
-    checkpoint = open_source(config, family_of(model_config), kwargs) or _own_checkpoint(location, model_config, kwargs)
+    source = current_request().rehearsed or open_source(config, family_of(model_config), kwargs)
+    checkpoint = source or _own_checkpoint(location, model_config, kwargs)
 
     dtypes = (kwargs.pop("dtype", None), kwargs.pop("torch_dtype", None), model_config.dtype)
     stored = (PLAIN_TYPES[t.format] for t in checkpoint.tensors.values() if t.format in ("BF16", "F16", "F32"))

@@ -98,6 +98,21 @@ def test_modular_pipeline(form, hub, settings, modular_index):
     assert torch.allclose(actual, picture(plain, "a red circle"), atol=1e-3)
 
 
+@pytest.mark.parametrize("kind", ["DiffusionPipeline", "ModularPipeline"])
+def test_force_download_fetches_each_named_file_once(kind, hub, settings, modular_index, miniature_copy, tmp_path):
+    encoder = Mistral3ForConditionalGeneration.from_pretrained(miniature_copy / "text_encoder")
+    publish("mistral3", encoder, tmp_path / "encoder/mistral.gguf")
+    hub.add("quantizer/encoder", tmp_path / "encoder")
+    configs = pipeline_config({**settings.quant_mapping, "text_encoder": GGUFConfig("quantizer/encoder")})
+    options = {"quantization_config": configs, "force_download": True}
+    if kind == "ModularPipeline":
+        diffusers.ModularPipeline.from_pretrained(BASE).load_components(**options)
+    else:
+        diffusers.DiffusionPipeline.from_pretrained(BASE, **options)
+    fetched = [r.file for r in hub.requests if r.method == "GET" and str(r.file).endswith(".gguf")]
+    assert sorted(fetched) == ["miniature-Q8_0.gguf", "mistral.gguf"]
+
+
 def test_modular_pipeline_raises_where_diffusers_would_only_log(settings, modular_index):
     pipeline = diffusers.ModularPipeline.from_pretrained(BASE)
     with pytest.raises(ValueError, match="Did you mean 'transformer'"):
