@@ -22,7 +22,7 @@ from .hosts.components import BACKENDS, assign, host_of, model_classes, prepare
 from .hosts.configs import FP8Config, GGUFConfig
 from .hosts.pipelines import component_place, pipeline_name
 from .hosts.planning import make_plan
-from .hosts.spec import pipeline_config
+from .hosts.spec import as_config
 from .loader import apply_plan
 from .plan import Plan
 from .report import Report, describe
@@ -70,8 +70,7 @@ def preview(model: str | os.PathLike[str], spec: Any = None, dtype: torch.dtype 
     """The `report()` that the pipeline would give on this machine. An mmproj file is not counted."""
     index = diffusers.DiffusionPipeline.load_config(model)
     classes = model_classes(index)
-    is_ready = spec is None or isinstance(spec, diffusers.PipelineQuantizationConfig)
-    configs = {} if spec is None else assign(spec if is_ready else pipeline_config(spec), classes)
+    configs = {} if spec is None else assign(as_config(spec), classes)
     places = {name: component_place(model, name, {}) for name in classes}
     components, reports = prepare(configs, classes, places), {}
     for name, model_class in classes.items():

@@ -15,7 +15,6 @@ from ..layers.fp8 import FP8 as FP8
 
 PLAIN_TYPES = {
     **ggml.FLOAT_TYPES,
-    "F64": torch.float64,
     "I64": torch.int64,
     "I32": torch.int32,
     "I16": torch.int16,

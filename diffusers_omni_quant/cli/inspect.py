@@ -12,8 +12,9 @@ from typing import Any
 
 import torch
 
+from ..hosts.spec import Spec
 from ..preview import describe_file, preview
-from ..quality.pipelines import Spec, check_sources
+from ..quality.pipelines import check_sources
 from ..quality.tables import Table
 from ..report import size_text
 from . import options as flags

@@ -9,8 +9,9 @@ from typing import Any, NoReturn
 
 from diffusers import DiffusionPipeline
 
+from ..hosts.spec import Spec
 from ..quality.metrics import SMALLEST_SIDE
-from ..quality.pipelines import OFFLOAD_MODES, SEED_LIMIT, Spec, load_pipeline, place
+from ..quality.pipelines import OFFLOAD_MODES, SEED_LIMIT, load_pipeline, place
 from .output import MISTAKE
 
 MODEL_HELP = "a pipeline's folder or Hub repository"

@@ -11,7 +11,8 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from ..export import export_gguf
-from ..quality.pipelines import Spec, load_pipeline
+from ..hosts.spec import Spec
+from ..quality.pipelines import load_pipeline
 from ..report import size_text
 from . import options as flags
 from .output import SUCCESS, check_writable, show

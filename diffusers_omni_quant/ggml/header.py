@@ -14,7 +14,7 @@ from typing import Any, BinaryIO
 
 import gguf
 
-from .formats import FLOAT_TYPES, FORMATS, row_bytes
+from .formats import FLOAT_TYPES, FORMATS, tensor_bytes
 
 MAX_HEADER_BYTES = 128 * 2**20
 MAX_TENSORS = 2**15
@@ -103,7 +103,7 @@ class _Parser:
         for name, ggml_type, shape, offset in entries:
             if name in tensors:
                 raise self.damaged(f"it lists tensor {name!r} twice")
-            nbytes = math.prod(shape[:-1]) * row_bytes(ggml_type, shape[-1] if shape else 1)
+            nbytes = tensor_bytes(ggml_type, shape)
             tensors[name] = TensorInfo(name, ggml_type, shape, self.path, data_start + offset, nbytes)
         self.check_extents([tensor for tensor in tensors.values() if tensor.nbytes])
         return Header(metadata, tensors)

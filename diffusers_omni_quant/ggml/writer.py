@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 import secrets
 from collections.abc import Callable, Mapping, Sequence
@@ -16,7 +15,7 @@ import numpy as np
 import torch
 from tqdm.auto import tqdm
 
-from .formats import FLOAT_TYPES, row_bytes
+from .formats import FLOAT_TYPES, tensor_bytes
 
 
 @dataclass(frozen=True)
@@ -30,7 +29,7 @@ class PendingTensor:
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape[:-1]) * row_bytes(self.ggml_type, self.shape[-1] if self.shape else 1)
+        return tensor_bytes(self.ggml_type, self.shape)
 
 
 def write_file(

@@ -96,7 +96,7 @@ def make_plan(
     tensors = checked(checkpoint, blueprint, absent, allow_surplus=True)
     for name in plan.layers:
         stored = tensors.get(f"{name}.weight")
-        if stored is not None and stored.format not in (*ggml.FLOAT_TYPES, "F64"):
+        if stored is not None and stored.format not in ggml.FLOAT_TYPES:
             raise ValueError(
                 f"{checkpoint.name} is already quantized: {name} is {stored.format}. "
                 "Name an FP8 file with FP8Config(fp8_model=...), or start from the unquantized checkpoint."

@@ -6,7 +6,7 @@ import difflib
 import inspect
 import json
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 from diffusers import PipelineQuantizationConfig
 
@@ -16,6 +16,8 @@ from .configs import QUANT_TYPES, BaseConfig, FP8Config, GGUFConfig, one_of
 _METHODS: dict[str, type[BaseConfig]] = {"fp8": FP8Config, "gguf": GGUFConfig}
 _METHOD_KEYS = ("method", "quant_method")
 _ALIASES = {"ignored_layers": "modules_to_not_convert"}
+
+Spec: TypeAlias = str | Mapping[str, Any] | PipelineQuantizationConfig
 
 
 class PipelineSpec(PipelineQuantizationConfig):
@@ -65,6 +67,10 @@ def pipeline_config(spec: str | Mapping[str, Any] | FP8Config | GGUFConfig) -> P
             raise ValueError("A default that names a file stands for the transformer, which is also set by name.")
         components["transformer"], default = default, None
     return PipelineSpec(components, default)
+
+
+def as_config(spec: Spec | None) -> PipelineQuantizationConfig | None:
+    return spec if spec is None or isinstance(spec, PipelineQuantizationConfig) else pipeline_config(spec)
 
 
 def _keys(kind: type[BaseConfig]) -> list[str]:

@@ -11,11 +11,12 @@ from typing import Any
 
 import torch
 
+from ..hosts.spec import Spec, as_config
 from ..preview import preview
 from .baseline import load_baseline, save_baseline
 from .comparison import Comparison
 from .metrics import SMALLEST_SIDE, Metrics
-from .pipelines import Spec, as_config, check_offload, check_sources, load_pipeline
+from .pipelines import check_offload, check_sources, load_pipeline
 from .runs import Run, record
 
 BASELINE_LABEL = "BF16"

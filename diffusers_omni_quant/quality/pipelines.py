@@ -7,20 +7,18 @@ import logging
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
-from diffusers import DiffusionPipeline, PipelineQuantizationConfig
+from diffusers import DiffusionPipeline
 from PIL.Image import Image
 
-from ..hosts.spec import pipeline_config
+from ..hosts.spec import Spec, as_config
 
 logger = logging.getLogger(__name__)
 
 OFFLOAD_MODES = ("model", "sequential")
 SEED_LIMIT = 2**63
-
-Spec: TypeAlias = str | Mapping[str, Any] | PipelineQuantizationConfig
 
 
 def best_device() -> torch.device:
@@ -30,10 +28,6 @@ def best_device() -> torch.device:
 def device_name() -> str:
     device = best_device()
     return torch.cuda.get_device_name() if device.type == "cuda" else device.type.upper()
-
-
-def as_config(spec: Spec | None) -> PipelineQuantizationConfig | None:
-    return spec if spec is None or isinstance(spec, PipelineQuantizationConfig) else pipeline_config(spec)
 
 
 def check_offload(offload: str | None) -> None:

@@ -1,5 +1,7 @@
 """The registry of block types. Each module holds a few related types: their layout, decoders and encoder."""
 
+import math
+
 import torch
 
 from ..block_format import BlockFormat
@@ -33,3 +35,7 @@ def row_bytes(ggml_type: str, columns: int) -> int:
     if columns % layout.block_size:
         raise ValueError(f"Rows of {columns} weights do not divide into {ggml_type} blocks of {layout.block_size}.")
     return columns // layout.block_size * layout.block_bytes
+
+
+def tensor_bytes(ggml_type: str, shape: tuple[int, ...]) -> int:
+    return math.prod(shape[:-1]) * row_bytes(ggml_type, shape[-1] if shape else 1)
