@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from ..kernels.launcher import Launcher
 from ..kernels.runtime import jit, tl
 from .bits import table_on
 from .block_format import BlockFormat
@@ -48,6 +49,9 @@ def decode_kernel(
     tl.store(target + tl.arange(0, WIDTH)[None, :], values.to(out.dtype.element_ty), mask=block < blocks)
 
 
+_launcher = Launcher(decode_kernel)
+
+
 def constants(layout: BlockFormat, dtype: torch.dtype, tile: int, num_warps: int) -> tuple[Any, ...]:
     """The kernel's compile-time arguments, of which the tile is the last."""
     if dtype.itemsize > 1:
@@ -77,7 +81,9 @@ def launch(
         if packed.data_ptr() % 16 or not packed.is_contiguous():
             packed = packed.clone(memory_format=torch.contiguous_format)
         fixed = constants(layout, out.dtype, tile, num_warps)
-        decode_kernel[(-(-weights // fixed[-1]),)](
+        _launcher(
+            (-(-weights // fixed[-1]), 1, 1),
+            num_warps,
             packed,
             out,
             None if layout.table is None else table_on(packed.device, layout.table),
@@ -85,6 +91,5 @@ def launch(
             weights // layout.block_size,
             out.shape[1] // layout.block_size,
             *fixed,
-            num_warps=num_warps,
         )
     return out

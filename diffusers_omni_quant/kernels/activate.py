@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch.nn import functional
 
+from .launcher import Launcher
 from .rows import empty_rows, finish_rows, load_row, row_index, row_offset, store_scale, strided
 from .runtime import Operation, jit, tl
 
@@ -66,6 +67,9 @@ def activate_kernel(
             tl.store(out + columns, (values * factor).to(tl.float8e4nv), mask=inside)
 
 
+_launcher = Launcher(activate_kernel)
+
+
 def tiling(width: int, quantize: bool) -> tuple[int, int]:
     """Chunk size and warps: a thread reads 16 bytes at a time, and holds up to 96 values.
 
@@ -85,10 +89,10 @@ def _launch(
     gated_width = 0 if gate is None else gate.shape[2]
     out, scales = empty_rows(first, plain_width + gated_width, quantize)
     chunk, warps = tiling(plain_width + gated_width, quantize)
-    activate_kernel[tokens, batch](
-        out, scales,
+    _launcher(
+        (tokens, batch, 1), warps, out, scales,
         *strided(plain, (batch, tokens, plain_width)), *strided(gate, first.shape), *strided(up, first.shape),
-        plain_width, gated_width, gelu, quantize, chunk, num_warps=warps,
+        plain_width, gated_width, gelu, quantize, chunk,
     )  # fmt: skip
     return out, scales
 

@@ -7,10 +7,12 @@ from __future__ import annotations
 
 import torch
 
+from .launcher import Launcher
 from .runtime import Operation, jit, tl
 
 _CHUNK_ELEMENTS = 1 << 22
 _BLOCK = 2048
+_WARPS = 4
 
 
 def _reference(packed: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -36,10 +38,13 @@ def fp8_decode_kernel(
     tl.store(out + row * WIDTH + columns, values.to(out.dtype.element_ty), mask=columns < WIDTH)
 
 
+_launcher = Launcher(fp8_decode_kernel)
+
+
 def _launch(packed: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     rows, width = packed.shape
     out = packed.new_empty(packed.shape, dtype=dtype)
-    fp8_decode_kernel[rows, -(-width // _BLOCK)](out, packed.contiguous(), scales.contiguous(), width, _BLOCK)
+    _launcher((rows, -(-width // _BLOCK), 1), _WARPS, out, packed.contiguous(), scales.contiguous(), width, _BLOCK)
     return out
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 
+from .launcher import Launcher
 from .rows import empty_rows, finish_rows, load_row, row_index, row_offset, store_scale, strided, whole_row_tiling
 from .runtime import Operation, jit, tl
 
@@ -54,6 +55,9 @@ def norm_kernel(
     tl.store(out + row_index() * WIDTH + columns, values.to(out.dtype.element_ty), mask=columns < WIDTH)
 
 
+_launcher = Launcher(norm_kernel)
+
+
 def _launch(
     x: torch.Tensor,
     weight: torch.Tensor | None,
@@ -66,9 +70,10 @@ def _launch(
     batch, tokens, width = x.shape
     out, scales = empty_rows(x, width, quantize)
     block, warps = whole_row_tiling(width)
-    norm_kernel[tokens, batch](
+    _launcher(
+        (tokens, batch, 1), warps,
         out, scales, weight, *strided(x, x.shape), *strided(scale, x.shape), *strided(shift, x.shape),
-        eps, center, quantize, width, block, num_warps=warps,
+        eps, center, quantize, width, block,
     )  # fmt: skip
     return out, scales
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 
+from .launcher import Launcher
 from .rows import load_row, row_index, row_offset, strided, whole_row_tiling
 from .runtime import Operation, jit, tl
 
@@ -46,6 +47,9 @@ def residual_kernel(
     tl.store(out + row_index() * WIDTH + columns, values.to(out.dtype.element_ty), mask=columns < WIDTH)
 
 
+_launcher = Launcher(residual_kernel)
+
+
 def _launch(
     x: torch.Tensor,
     update: torch.Tensor,
@@ -57,9 +61,10 @@ def _launch(
     batch, tokens, width = x.shape
     out = x.new_empty(x.shape)
     block, warps = whole_row_tiling(width)
-    residual_kernel[tokens, batch](
+    _launcher(
+        (tokens, batch, 1), warps,
         out, norm_weight, *strided(x, x.shape), *strided(update, x.shape), *strided(gate, x.shape),
-        eps, clip, width, block, num_warps=warps,
+        eps, clip, width, block,
     )  # fmt: skip
     return out
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import torch
 
+from .launcher import Launcher
 from .rows import row_offset, strided
 from .runtime import Operation, jit, tl
 
@@ -92,6 +93,9 @@ def rope_kernel(
     tl.store(key_out + target, keys.to(key_out.dtype.element_ty), mask=inside)
 
 
+_launcher = Launcher(rope_kernel)
+
+
 def _launch(
     like: torch.Tensor,
     queries: list[torch.Tensor],
@@ -110,11 +114,12 @@ def _launch(
     first_token = 0
     for stream, query in enumerate(queries):
         shape, table = (batch, query.shape[1], width), (batch, query.shape[1], head_size)
-        rope_kernel[query.shape[1], batch, -(-heads // HEADS_PER_PROGRAM)](
+        _launcher(
+            (query.shape[1], batch, -(-heads // HEADS_PER_PROGRAM)), WARPS,
             outputs[0], outputs[1], outputs[-1], query_weights[stream], key_weights[stream],
             *strided(query, shape), *strided(keys[stream], shape), *strided(values[stream] if values else None, shape),
             *strided(cosines[stream], table), *strided(sines[stream] if sines else None, table),
-            first_token, all_tokens, eps, heads, head_size, HEADS_PER_PROGRAM, num_warps=WARPS,
+            first_token, all_tokens, eps, heads, head_size, HEADS_PER_PROGRAM,
         )  # fmt: skip
         first_token += query.shape[1]
     return outputs

@@ -1,5 +1,7 @@
 """Each Triton kernel against its torch reference, and each reference against float64."""
 
+import itertools
+
 import pytest
 import torch
 from diffusers.models.embeddings import apply_rotary_emb
@@ -163,6 +165,14 @@ def test_every_e4m3_value_decodes_exactly(implementation, device, dtype):
     scales = torch.tensor([1.0, 3e-4, 17.0])
     expected = (codes.view(torch.float8_e4m3fn).float() * scales[:, None]).to(dtype)
     assert torch.equal(implementation(fp8_decode)(codes.to(device), scales.to(device), dtype).cpu(), expected)
+
+
+@pytest.mark.gpu
+def test_a_remembered_kernel_is_not_reused_for_another_alignment_stride_or_dtype(device):
+    storage = torch.randn(4096, device=device)
+    for dtype, offset, stride in [*itertools.product((torch.bfloat16, torch.float16), (0, 1), (256, 257))] * 2:
+        x = storage.to(dtype).as_strided((1, 3, 256), (0, stride, 1), offset)
+        assert torch.equal(gated_residual.kernel(x, x, None, None, 0.0, False), 2 * x)
 
 
 @pytest.mark.gpu
