@@ -16,11 +16,7 @@ _ATTRIBUTE = "_fused_forward"  # Hooks wrap `forward` itself, and hide what it w
 def fuse_blocks(model: nn.Module) -> None:
     """Call this before any hook is attached, so that hooks wrap the fused forward."""
     for block in model.modules():
-        if type(block).__name__ not in FUSIONS:
-            continue
-        linears = [module for module in block.modules() if isinstance(module, nn.Linear)]
-        left_alone = linears and not any(isinstance(linear, PackedWeight) for linear in linears)
-        if not left_alone:
+        if type(block).__name__ in FUSIONS and any(isinstance(module, PackedWeight) for module in block.modules()):
             block.forward = block.__dict__[_ATTRIBUTE] = FusedForward(block, FUSIONS[type(block).__name__])
 
 

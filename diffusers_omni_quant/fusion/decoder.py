@@ -1,30 +1,85 @@
-"""The MLP and the norms of Mistral's and Qwen3's decoders. Attention, with its cache, stays transformers' own."""
+"""The decoder layer of Mistral and Qwen3. Attention and its cache go through transformers' own interfaces."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from ..kernels.norm import norm_modulate
+from ..kernels.rope import norm_rope
 from .guard import Fusion
-from .steps import activate_project, project
+from .steps import activate_project, head_size_obstacle, norm_project, project
 
 
-def mlp_forward(mlp: Any, x: torch.Tensor) -> Any:
-    if mlp.config.hidden_act != "silu":
-        return f"the activation is {mlp.config.hidden_act}"
-    gate, up = project(x, mlp.gate_proj, mlp.up_proj)
-    return activate_project(mlp.down_proj, gate, up)
+class _RMSNorm(NamedTuple):
+    weight: torch.Tensor
+    eps: float
 
 
-def norm_forward(norm: Any, hidden_states: torch.Tensor) -> Any:
-    if norm.weight.dtype != hidden_states.dtype:
-        return "the norm's weight has another dtype than its input"
-    return norm_modulate(hidden_states, norm.weight, None, None, norm.variance_epsilon, False, False)[0]
+def _norm_project(x: torch.Tensor, norm: Any, *layers: torch.nn.Module) -> list[torch.Tensor]:
+    return norm_project(x, _RMSNorm(norm.weight, norm.variance_epsilon), None, None, *layers)
 
 
-FUSIONS = (
-    *(Fusion(name, mlp_forward, (f"{name}.forward",), ("9e2b20ad1243",)) for name in ("MistralMLP", "Qwen3MLP")),
-    Fusion("MistralRMSNorm", norm_forward, ("MistralRMSNorm.forward",), ("ec7bdf90dce7",)),
-)
+def _obstacle(attn: Any, kwargs: dict[str, Any]) -> str | None:
+    config = attn.config
+    if config.hidden_act != "silu":
+        return f"the activation is {config.hidden_act}"
+    if config._attn_implementation in (None, "eager") or kwargs.get("output_attentions", config.output_attentions):
+        return "eager attention, or attention weights are asked for"
+    if attn.training and attn.attention_dropout:
+        return "dropout is on"
+    return head_size_obstacle(attn.head_dim)
+
+
+def layer_forward(
+    layer: Any,
+    hidden_states: torch.Tensor,
+    attention_mask: torch.Tensor | None = None,
+    position_ids: torch.Tensor | None = None,
+    cache: Any = None,
+    use_cache: bool | None = False,
+    position_embeddings: tuple[torch.Tensor, torch.Tensor] | None = None,
+    past_key_values: Any = None,
+    **kwargs: Any,
+) -> Any:
+    """`past_key_values` is the name of `cache` before transformers 5.24."""
+    x, attn, mlp = hidden_states, layer.self_attn, layer.mlp
+    obstacle = _obstacle(attn, kwargs)
+    if obstacle or position_embeddings is None:
+        return obstacle or "no rotary embedding"
+    kwargs |= {"position_ids": position_ids, "use_cache": use_cache}
+
+    query, key, value = _norm_project(x, layer.input_layernorm, attn.q_proj, attn.k_proj, attn.v_proj)
+    cos, sin = position_embeddings
+    if "q_norm" in attn._modules:  # Qwen3
+        weights, eps, window = (
+            ([attn.q_norm.weight], [attn.k_norm.weight]),
+            attn.q_norm.variance_epsilon,
+            attn.sliding_window,
+        )
+    else:
+        weights, eps, window = ([], []), 0.0, attn.config.sliding_window
+    query, key = norm_rope(query, [query], [key], [], *weights, [cos], [sin], eps, True)
+    query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.view(key.shape).transpose(1, 2)
+    if cache is not None:
+        key, value = cache.update(key, value, attn.layer_idx, kwargs=kwargs)
+    elif past_key_values is not None:
+        key, value = past_key_values.update(key, value, attn.layer_idx)
+    attended, _ = ALL_ATTENTION_FUNCTIONS[attn.config._attn_implementation](
+        attn, query, key, value, attention_mask, dropout=0.0, scaling=attn.scaling, sliding_window=window, **kwargs
+    )
+    x = x + project(attended.reshape(*x.shape[:2], -1), attn.o_proj)[0]
+
+    gate, up = _norm_project(x, layer.post_attention_layernorm, mlp.gate_proj, mlp.up_proj)
+    return x + activate_project(mlp.down_proj, gate, up)
+
+
+def _fusion(family: str, *fingerprints: str) -> Fusion:
+    forwards = [f"{family}{part}.forward" for part in ("DecoderLayer", "Attention", "MLP", "RMSNorm")]
+    return Fusion(
+        f"{family}DecoderLayer", layer_forward, (*forwards, "apply_rotary_pos_emb", "rotate_half"), fingerprints
+    )
+
+
+FUSIONS = (_fusion("Mistral", "d2aa0649f322", "31508d51ffa3"), _fusion("Qwen3", "ac563dfc3a10", "1e52de3c64c2"))

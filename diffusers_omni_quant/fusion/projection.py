@@ -18,7 +18,7 @@ _PLAIN = (FP8Linear, GGUFLinear, nn.Linear)
 
 def is_hooked(module: Any, device: torch.device | None = None) -> bool:
     """Whether calling the module does more than its class's forward, given an input that is on `device`."""
-    if module._forward_hooks or module._forward_pre_hooks:
+    if module._forward_pre_hooks or (module._forward_hooks and not _only_records_outputs(module)):
         return True
     # accelerate and diffusers hook by replacing `forward`, and leave the bound method there when they unhook.
     if "forward" not in module.__dict__:
@@ -27,6 +27,12 @@ def is_hooked(module: Any, device: torch.device | None = None) -> bool:
     if device is not None and _only_moves_inputs_to(module.__dict__.get("_hf_hook"), device):
         forward = getattr(forward, "__wrapped__", forward)
     return getattr(forward, "__func__", None) is not type(module).forward
+
+
+def _only_records_outputs(module: Any) -> bool:
+    """transformers leaves such a hook on every attention module. It is idle unless attention weights are asked for."""
+    origins = (getattr(hook, "__module__", None) for hook in module._forward_hooks.values())
+    return all(origin == "transformers.utils.output_capturing" for origin in origins)
 
 
 def _only_moves_inputs_to(hook: Any, device: torch.device) -> bool:
@@ -87,5 +93,7 @@ class Projection:
 
     def __call__(self, x: Activations) -> torch.Tensor:
         layer = self.layer
+        if self.takes_fp8:
+            return layer.fp8_product(x, layer.bias)
         out = functional.linear(x.dense, layer.weight, layer.bias) if self.is_dense else layer.product(x, layer.bias)
         return add_low_rank(out, x.dense, self.terms)

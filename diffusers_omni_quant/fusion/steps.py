@@ -62,7 +62,10 @@ def add_gated(x: torch.Tensor, update: torch.Tensor, gate: torch.Tensor | None, 
 def head_obstacle(query_norm: Any) -> str | None:
     if query_norm is None or query_norm.weight is None:
         return "attention has no query norm"
-    size = query_norm.weight.shape[0]
+    return head_size_obstacle(query_norm.weight.shape[0])
+
+
+def head_size_obstacle(size: int) -> str | None:
     return f"the head size {size} is not a power of two" if size & (size - 1) else None
 
 
@@ -84,6 +87,7 @@ def attend(attention: Any, streams: Sequence[Stream], mask: torch.Tensor | None)
         [_table(stream.cos) for stream in streams],
         [_table(stream.sin) for stream in streams if stream.sin is not None],
         first.query_norm.eps,
+        False,
     )
     value = joined[0] if joined else first.value.unflatten(-1, query.shape[2:])
     processor = attention.processor

@@ -3,6 +3,9 @@
 Each list has one entry per stream. Projections are [batch, tokens, heads * head size]. A stream's rotation is a pair
 of [batch or 1, tokens, head size] tables `cosines` and `sines`; if `sines` is empty, `cosines` holds complex
 numbers as (cos, sin) pairs. The result is [query, key], and the joined value too if `values` is not empty.
+
+Keys may have fewer heads than queries. With no weights there is no norm. Adjacent channels rotate together, or
+with `halves` each channel and the one half a head further, as in language models.
 """
 
 from __future__ import annotations
@@ -27,22 +30,27 @@ def _reference(
     cosines: list[torch.Tensor],
     sines: list[torch.Tensor],
     eps: float,
+    halves: bool,
 ) -> list[torch.Tensor]:
-    head_size = query_weights[0].shape[0]
+    head_size = cosines[0].shape[2]
 
-    def rotate(x: torch.Tensor, weight: torch.Tensor, stream: int) -> torch.Tensor:
+    def rotate(x: torch.Tensor, weights: list[torch.Tensor], stream: int) -> torch.Tensor:
         x = x.float().unflatten(-1, (-1, head_size))
-        x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
+        if weights:
+            x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weights[stream]
         cos = cosines[stream][:, :, None]
         if sines:
             sin = sines[stream][:, :, None]
         else:
             cos, sin = cos[..., 0::2].repeat_interleave(2, -1), cos[..., 1::2].repeat_interleave(2, -1)
-        turned = torch.stack([-x[..., 1::2], x[..., 0::2]], -1).flatten(-2)
+        if halves:
+            turned = torch.cat([-x[..., head_size // 2 :], x[..., : head_size // 2]], -1)
+        else:
+            turned = torch.stack([-x[..., 1::2], x[..., 0::2]], -1).flatten(-2)
         return (x * cos + turned * sin).to(like.dtype)
 
     joined = [
-        torch.cat([rotate(x, weights[stream], stream) for stream, x in enumerate(streams)], 1).contiguous()
+        torch.cat([rotate(x, weights, stream) for stream, x in enumerate(streams)], 1).contiguous()
         for streams, weights in ((queries, query_weights), (keys, key_weights))
     ]
     return [*joined, torch.cat(values, 1).unflatten(-1, (-1, head_size)).contiguous()] if values else joined
@@ -50,12 +58,19 @@ def _reference(
 
 @jit
 def _rotate(
-    x: tl.tensor, weight: tl.tensor, cos: tl.tensor, sin: tl.tensor, EPS: tl.constexpr, SIZE: tl.constexpr
-) -> tl.tensor:
+    x: tl.tensor, weight: tl.tensor, channels: tl.tensor, cos: tl.tensor, sin: tl.tensor,
+    EPS: tl.constexpr, SIZE: tl.constexpr, HALVES: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     x = x.to(tl.float32)
-    x *= tl.rsqrt(tl.sum(x * x, 1) / SIZE + EPS)[:, None] * weight.to(tl.float32)
-    even, odd = tl.split(tl.reshape(x, (x.shape[0], SIZE // 2, 2)))
-    return x * cos + tl.reshape(tl.join(-odd, even), x.shape) * sin
+    if weight is not None:
+        x *= tl.rsqrt(tl.sum(x * x, 1) / SIZE + EPS)[:, None] * tl.load(weight + channels).to(tl.float32)
+    if HALVES:
+        first, second = tl.split(tl.permute(tl.reshape(x, (x.shape[0], 2, SIZE // 2)), (0, 2, 1)))
+        turned = tl.reshape(tl.permute(tl.join(-second, first), (0, 2, 1)), x.shape)
+    else:
+        even, odd = tl.split(tl.reshape(x, (x.shape[0], SIZE // 2, 2)))
+        turned = tl.reshape(tl.join(-odd, even), x.shape)
+    return x * cos + turned * sin
 
 
 @jit(do_not_specialize=["first_token", "all_tokens"])
@@ -67,16 +82,18 @@ def rope_kernel(
     cosine: tl.tensor, cosine_batch: tl.tensor, cosine_token: tl.tensor,
     sine: tl.tensor, sine_batch: tl.tensor, sine_token: tl.tensor,
     first_token: tl.tensor, all_tokens: tl.tensor,
-    EPS: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr, GROUP: tl.constexpr,
+    EPS: tl.constexpr, HALVES: tl.constexpr,
+    HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, SIZE: tl.constexpr, GROUP: tl.constexpr,
 ) -> None:  # fmt: skip
     heads = tl.program_id(2) * GROUP + tl.arange(0, GROUP)[:, None]
     # Per-channel vectors are loaded at the tile's full shape, so that no layout conversion is needed.
     channels = tl.arange(0, SIZE)[None, :] + heads * 0
-    columns, inside = heads * SIZE + channels, heads < HEADS
-    target = (tl.program_id(1).to(tl.int64) * all_tokens + first_token + tl.program_id(0)) * (HEADS * SIZE) + columns
+    columns, inside, inside_keys = heads * SIZE + channels, heads < HEADS, heads < KEY_HEADS
+    row = tl.program_id(1).to(tl.int64) * all_tokens + first_token + tl.program_id(0)
+    target, key_target = row * (HEADS * SIZE) + columns, row * (KEY_HEADS * SIZE) + columns
 
     queries = tl.load(query + row_offset(query_batch, query_token) + columns, mask=inside, other=0.0)
-    keys = tl.load(key + row_offset(key_batch, key_token) + columns, mask=inside, other=0.0)
+    keys = tl.load(key + row_offset(key_batch, key_token) + columns, mask=inside_keys, other=0.0)
     cos = tl.load(cosine + row_offset(cosine_batch, cosine_token) + channels).to(tl.float32)
     if sine is not None:
         sin = tl.load(sine + row_offset(sine_batch, sine_token) + channels).to(tl.float32)
@@ -84,13 +101,13 @@ def rope_kernel(
         real, imaginary = tl.split(tl.reshape(cos, (GROUP, SIZE // 2, 2)))
         cos = tl.reshape(tl.join(real, real), (GROUP, SIZE))
         sin = tl.reshape(tl.join(imaginary, imaginary), (GROUP, SIZE))
-    queries = _rotate(queries, tl.load(query_weight + channels), cos, sin, EPS, SIZE)
-    keys = _rotate(keys, tl.load(key_weight + channels), cos, sin, EPS, SIZE)
+    queries = _rotate(queries, query_weight, channels, cos, sin, EPS, SIZE, HALVES)
+    keys = _rotate(keys, key_weight, channels, cos, sin, EPS, SIZE, HALVES)
     if value is not None:
-        values = tl.load(value + row_offset(value_batch, value_token) + columns, mask=inside)
-        tl.store(value_out + target, values, mask=inside)
+        values = tl.load(value + row_offset(value_batch, value_token) + columns, mask=inside_keys)
+        tl.store(value_out + key_target, values, mask=inside_keys)
     tl.store(query_out + target, queries.to(query_out.dtype.element_ty), mask=inside)
-    tl.store(key_out + target, keys.to(key_out.dtype.element_ty), mask=inside)
+    tl.store(key_out + key_target, keys.to(key_out.dtype.element_ty), mask=inside_keys)
 
 
 _launcher = Launcher(rope_kernel)
@@ -106,22 +123,27 @@ def _launch(
     cosines: list[torch.Tensor],
     sines: list[torch.Tensor],
     eps: float,
+    halves: bool,
 ) -> list[torch.Tensor]:
-    batch, _, width = like.shape
-    head_size = query_weights[0].shape[0]
-    heads, all_tokens = width // head_size, sum(query.shape[1] for query in queries)
-    outputs = [like.new_empty((batch, all_tokens, heads, head_size)) for _ in range(3 if values else 2)]
+    (batch, _, width), key_width, size = like.shape, keys[0].shape[2], cosines[0].shape[2]
+    if key_width > width or any(weight.shape != (size,) for weight in (*query_weights, *key_weights)):
+        raise ValueError(f"The keys are wider than the queries, or a norm does not fit heads of size {size}.")
+    heads, key_heads, all_tokens = width // size, key_width // size, sum(query.shape[1] for query in queries)
+    counts = (heads, key_heads, key_heads) if values else (heads, key_heads)
+    outputs = [like.new_empty((batch, all_tokens, count, size)) for count in counts]
     first_token = 0
     for stream, query in enumerate(queries):
-        shape, table = (batch, query.shape[1], width), (batch, query.shape[1], head_size)
+        tokens = query.shape[1]
+        key_shape, table = (batch, tokens, key_heads * size), (batch, tokens, size)
         _launcher(
-            (query.shape[1], batch, -(-heads // HEADS_PER_PROGRAM)), WARPS,
-            outputs[0], outputs[1], outputs[-1], query_weights[stream], key_weights[stream],
-            *strided(query, shape), *strided(keys[stream], shape), *strided(values[stream] if values else None, shape),
+            (tokens, batch, -(-heads // HEADS_PER_PROGRAM)), WARPS, outputs[0], outputs[1], outputs[-1],
+            query_weights[stream] if query_weights else None, key_weights[stream] if key_weights else None,
+            *strided(query, (batch, tokens, heads * size)), *strided(keys[stream], key_shape),
+            *strided(values[stream] if values else None, key_shape),
             *strided(cosines[stream], table), *strided(sines[stream] if sines else None, table),
-            first_token, all_tokens, eps, heads, head_size, HEADS_PER_PROGRAM,
+            first_token, all_tokens, eps, halves, heads, key_heads, size, HEADS_PER_PROGRAM,
         )  # fmt: skip
-        first_token += query.shape[1]
+        first_token += tokens
     return outputs
 
 

@@ -50,6 +50,10 @@ def add_low_rank(out: torch.Tensor, x: torch.Tensor, terms: Sequence[LowRank]) -
     return out
 
 
+def _cast(bias: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor | None:
+    return bias if bias is None or bias.dtype == dtype else bias.to(dtype)
+
+
 class _FrozenProduct(torch.autograd.Function):
     """Keeps the packed weight for the backward pass; autograd would keep every decoded one."""
 
@@ -96,12 +100,16 @@ class QuantizedLinear(PackedWeight, nn.Linear):  # type: ignore[override]
 
     def product(self, x: Activations, bias: torch.Tensor | None) -> torch.Tensor:
         """The packed weight's part of the output, with no gradient."""
-        if bias is not None and bias.dtype != x.dtype:
-            bias = bias.to(x.dtype)
+        if self.runs_fp8(x.dense.device) and x.dense.numel():
+            return self.fp8_product(x, bias)
+        return functional.linear(x.dense, self.decode(self.qweight, self.scale, x.dtype), _cast(bias, x.dtype))
+
+    def fp8_product(self, x: Activations, bias: torch.Tensor | None) -> torch.Tensor:
         scale = self.scale
-        if scale is not None and self.runs_fp8(x.dense.device) and x.dense.numel():
-            return gemm.fp8_gemm(*x.quantized(), self.fp8_weight(), scale.view(torch.float32), bias, x.dtype)
-        return functional.linear(x.dense, self.decode(self.qweight, scale, x.dtype), bias)
+        assert scale is not None
+        return gemm.fp8_gemm(
+            *x.quantized(), self.fp8_weight(), scale.view(torch.float32), _cast(bias, x.dtype), x.dtype
+        )
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         if input.shape[-1] != self.in_features or input.device != self.qweight.device:

@@ -23,8 +23,8 @@ BLOCKS = {
     "qwen_image": ("qwen_image", "transformer_blocks.1"),
     "z_image": ("z_image", "layers.1"),
     "z_image refiner": ("z_image", "context_refiner.0"),
-    "mistral mlp": ("mistral3", "model.language_model.layers.1.mlp"),
-    "qwen3 mlp": ("qwen3", "model.layers.1.mlp"),
+    "mistral": ("mistral3", "model.language_model.layers.1"),
+    "qwen3": ("qwen3", "model.layers.1"),
 }
 
 
@@ -37,6 +37,7 @@ def recorded_call(model, family, path, device, **sizes):
 
     with block.register_forward_pre_hook(record, with_kwargs=True):
         model(**inputs(family, device, **sizes))
+    call = {name: value for name, value in call.items() if name not in ("kwargs", "cache", "past_key_values")}
     for name, value in call.items():
         if name in ("hidden_states", "encoder_hidden_states", "x") and value is not None:
             call[name] = torch.randn_like(value) * 0.1
@@ -131,9 +132,9 @@ def test_masks_and_reference_images(checkpoint, device, case, edit, changes):
     assert_as_close_as_unfused(checkpoint, device, case, CONFIGS["gguf"], torch.float32, edit, changes)
 
 
-def test_every_fusion_is_tested_here_or_by_its_kernel(checkpoint):
+def test_every_fusion_is_tested_here(checkpoint):
     blocks = {
         type(checkpoint(family)[0].from_pretrained(checkpoint(family)[1]).get_submodule(path)).__name__
         for family, path in BLOCKS.values()
     }
-    assert FUSIONS.keys() - blocks == {"MistralRMSNorm"}
+    assert FUSIONS.keys() == blocks

@@ -34,6 +34,31 @@ def test_the_installed_release_is_fused_and_agrees_with_stock(load, device, fami
     assert notes(stock) == {"": "fused=False"}
 
 
+@pytest.mark.parametrize("family", ["mistral3", "qwen3"])
+@torch.no_grad()
+def test_a_fused_decoder_follows_padding_and_its_cache(load, device, family):
+    tokens = inputs(family, device)["input_ids"]
+    mask = torch.ones_like(tokens)
+    mask[0, :5] = 0
+    call = {"attention_mask": mask, "max_new_tokens": 3, "do_sample": False}
+    call |= {"output_logits": True, "return_dict_in_generate": True}
+    fused, stock = load(family), load(family, fused=False)
+    actual, expected = (torch.stack(model.generate(input_ids=tokens, **call).logits) for model in (fused, stock))
+    assert relative_error(actual, expected) < 1e-4
+    assert notes(fused) == {}
+
+
+@torch.no_grad()
+def test_a_decoder_still_gives_attention_weights_and_calls_the_user_s_hooks(load, device):
+    model, call, seen = load("qwen3"), inputs("qwen3", device), []
+    with model.model.layers[0].self_attn.register_forward_hook(lambda *args: seen.append(1)):
+        model(**call)
+    assert seen == [1]
+    model.set_attn_implementation("eager")
+    assert len(model(**call, output_attentions=True).attentions) == len(model.model.layers)
+    assert all("eager" in note for note in notes(model).values())
+
+
 class Doubling(transformer_flux2.Flux2AttnProcessor):
     def __call__(self, *args, **kwargs):
         return [2 * out for out in super().__call__(*args, **kwargs)]

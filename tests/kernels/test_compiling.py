@@ -16,10 +16,11 @@ CONSTANTS = {
     "GATED": 768,
     "CHUNK": 512,
     "HEADS": 6,
+    "KEY_HEADS": 2,
     "SIZE": 128,
     "GROUP": 8,
 }
-SWITCHES = {"CENTER": True, "CLIP": True, "GELU": False}
+SWITCHES = {"CENTER": True, "CLIP": True, "GELU": False, "HALVES": True}
 
 
 def build(kernel, arch, quantize):

@@ -6,6 +6,7 @@ import pytest
 import torch
 from diffusers.models.embeddings import apply_rotary_emb
 from torch.nn import functional
+from transformers.models.mistral.modeling_mistral import apply_rotary_pos_emb
 
 from diffusers_omni_quant.kernels.activate import activate, quantize_tokens
 from diffusers_omni_quant.kernels.fp8_decode import fp8_decode
@@ -145,7 +146,9 @@ def test_norm_rope(implementation, normal, device, dtype, lengths, table):
     )
     joined_values = values if len(lengths) > 1 else []
 
-    out = implementation(norm_rope)(queries[0], queries, keys, joined_values, query_weights, key_weights, *tables, 1e-6)
+    out = implementation(norm_rope)(
+        queries[0], queries, keys, joined_values, query_weights, key_weights, *tables, 1e-6, False
+    )
 
     for actual, streams, weights in zip(out, (queries, keys), (query_weights, key_weights), strict=False):
         normed = [
@@ -157,6 +160,23 @@ def test_norm_rope(implementation, normal, device, dtype, lengths, table):
         )
     if joined_values:
         assert torch.equal(out[2].flatten(2), torch.cat(values, 1))
+
+
+@dtypes
+@pytest.mark.parametrize("normed", [False, True])
+def test_rope_by_halves_with_fewer_key_heads(implementation, normal, dtype, normed):
+    size = 32
+    query, key = normal(2, 5, 10 * size, dtype), normal(2, 5, 2 * size, dtype)
+    cos, sin = normal(1, 5, size, dtype), normal(1, 5, size, dtype)
+    weights = [[normal(1, 1, size, dtype).flatten()] if normed else [] for _ in range(2)]
+    heads = [x.double().unflatten(-1, (-1, size)) for x in (query, key)]
+    if normed:
+        heads = [functional.rms_norm(x, (size,), w.double(), 1e-6) for x, (w,) in zip(heads, weights, strict=True)]
+
+    out = implementation(norm_rope)(query, [query], [key], [], *weights, [cos], [sin], 1e-6, True)
+
+    for actual, expected in zip(out, apply_rotary_pos_emb(*heads, cos, sin, unsqueeze_dim=2), strict=True):
+        assert relative_error(actual, expected) < ROUNDING[dtype]
 
 
 @dtypes
@@ -185,7 +205,7 @@ def test_offsets_past_two_to_the_31(device):
         quantize_tokens: lambda x, _: (x,),
         norm_modulate: lambda x, _: (x, None, x, x, 1e-6, True, False),
         gated_residual: lambda x, _: (x, x, x, None, 0.0, False),
-        norm_rope: lambda x, table: (x, [x], [x], [], [weight], [weight], [table], [], 1e-6),
+        norm_rope: lambda x, table: (x, [x], [x], [], [weight], [weight], [table], [], 1e-6, False),
     }
     for operation, arguments in calls.items():
         whole, end = operation.kernel(*arguments(x, table)), operation.reference(*arguments(x[:, -4:], table[:, -4:]))
