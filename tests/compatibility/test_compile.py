@@ -120,10 +120,12 @@ def test_compiled_blocks_under_group_offload(make_subject, device):
 def test_the_devices_own_choice_of_path_compiles(make_subject, monkeypatch):
     monkeypatch.undo()  # Of `fast_paths`, whose stand-ins are simpler to trace than the probes.
     subject, graphs = make_subject("mistral3", "fp8"), Graphs()
-    mlp, x = subject.model.model.language_model.layers[0].mlp, torch.randn(1, 5, 256, device=subject.device)
+    decoder, x = subject.model.model.language_model, torch.randn(1, 5, 256, device=subject.device)
+    layer, rotation = decoder.layers[0], decoder.rotary_emb(x, torch.arange(5, device=subject.device)[None])
     with torch.no_grad():
-        assert torch.equal(torch.compile(mlp, backend=graphs, fullgraph=True)(x), mlp(x))
-    assert graphs.calls("fp8_gemm") == mlp.up_proj.runs_fp8(subject.device)
+        compiled = torch.compile(layer, backend=graphs, fullgraph=True)
+        assert torch.equal(compiled(x, position_embeddings=rotation), layer(x, position_embeddings=rotation))
+    assert graphs.calls("fp8_gemm") == layer.mlp.up_proj.runs_fp8(subject.device)
 
 
 def test_gradients_pass_through_compiled_layers(make_subject, device):
