@@ -108,11 +108,14 @@ class FusedForward:
         x = args[0] if args else kwargs["hidden_states"] if "hidden_states" in kwargs else kwargs["x"]
         if self.obstacle(x.device):
             return type(block).forward(block, *args, **kwargs)
-        result = _call_obstacle(x) or self.fusion.forward(block, *args, **kwargs)
-        uncovered = isinstance(result, str)
-        if not torch.compiler.is_compiling():
-            self.last_call_obstacle = result if uncovered else None
-        return type(block).forward(block, *args, **kwargs) if uncovered else result
+        if torch.compiler.is_compiling():
+            result = _call_obstacle(x) or self.fusion.forward(block, *args, **kwargs)
+        else:
+            # Gradients are off, yet autograd would track every view. `inference_mode` would make the output read-only.
+            with torch._C._AutoDispatchBelowADInplaceOrView():
+                result = _call_obstacle(x) or self.fusion.forward(block, *args, **kwargs)
+            self.last_call_obstacle = result if isinstance(result, str) else None
+        return type(block).forward(block, *args, **kwargs) if isinstance(result, str) else result
 
 
 def _call_obstacle(x: torch.Tensor) -> str | None:

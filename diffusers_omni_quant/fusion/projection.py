@@ -94,6 +94,6 @@ class Projection:
     def __call__(self, x: Activations) -> torch.Tensor:
         layer = self.layer
         if self.takes_fp8:
-            return layer.fp8_product(x, layer.bias)
+            return layer.fp8_product(x, layer._parameters["bias"])
         out = functional.linear(x.dense, layer.weight, layer.bias) if self.is_dense else layer.product(x, layer.bias)
         return add_low_rank(out, x.dense, self.terms)

@@ -14,20 +14,20 @@ _FEW_ROWS = 256
 
 
 def _reference(
-    x: torch.Tensor,
-    x_scales: torch.Tensor,
+    rows: torch.Tensor,
+    row_scales: torch.Tensor,
     weight: torch.Tensor,
     weight_scales: torch.Tensor,
     bias: torch.Tensor | None,
     dtype: torch.dtype,
 ) -> torch.Tensor:
-    out = (x.float() @ weight.view(torch.float8_e4m3fn).float().t()) * x_scales * weight_scales
+    out = (rows.float() @ weight.view(torch.float8_e4m3fn).float().t()) * row_scales * weight_scales
     return (out if bias is None else out + bias).to(dtype)
 
 
 def _launch(
-    x: torch.Tensor,
-    x_scales: torch.Tensor,
+    rows: torch.Tensor,
+    row_scales: torch.Tensor,
     weight: torch.Tensor,
     weight_scales: torch.Tensor,
     bias: torch.Tensor | None,
@@ -36,7 +36,6 @@ def _launch(
     # bfloat16 is the one output type that every build's row-wise product has, and it cannot overflow early.
     inner_bias = bias if dtype == torch.bfloat16 else None
     columns, column_scales = weight.view(torch.float8_e4m3fn).t(), weight_scales.view(1, -1)
-    rows, row_scales = x.view(-1, x.shape[-1]), x_scales.view(-1, 1)
     try:
         out = torch._scaled_mm(rows, columns, row_scales, column_scales, inner_bias, None, torch.bfloat16, True)
     except RuntimeError:
@@ -45,10 +44,9 @@ def _launch(
         if count > _FEW_ROWS:
             raise
         padding = (0, 0, 0, 2 * _FEW_ROWS - count)
-        rows = torch.nn.functional.pad(rows.view(torch.uint8), padding).view(x.dtype)
+        rows = torch.nn.functional.pad(rows.view(torch.uint8), padding).view(rows.dtype)
         row_scales = torch.nn.functional.pad(row_scales, padding)
         out = torch._scaled_mm(rows, columns, row_scales, column_scales, inner_bias, None, torch.bfloat16, True)[:count]
-    out = out.view(*x.shape[:-1], weight.shape[0])
     if dtype == torch.bfloat16:
         return out
     return out.to(dtype) if bias is None else torch.add(out, bias, out=out.new_empty(out.shape, dtype=dtype))
@@ -66,9 +64,9 @@ def has_fp8_units(device: torch.device) -> bool:
 @functools.cache
 def _probe(device: torch.device) -> None:
     """Run one small product, so that a build which cannot is found out before a layer relies on it."""
-    ones = torch.ones(1, 2 * _FEW_ROWS, 64, device=device)
+    ones = torch.ones(2 * _FEW_ROWS, 64, device=device)
     values, scales = quantize_tokens.reference(ones)
-    fp8_gemm.run(values, scales, values[0].view(torch.uint8), scales.flatten(), None, torch.bfloat16)
+    fp8_gemm.run(values, scales, values.view(torch.uint8), scales.flatten(), None, torch.bfloat16)
 
 
 @torch.compiler.assume_constant_result

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 _MOST_REMEMBERED = 1024  # Some strides follow the prompt's length, so a long-lived process keeps meeting new ones.
@@ -22,10 +23,13 @@ class Launcher:
     def __call__(self, grid: tuple[int, int, int], warps: int, *arguments: Any) -> None:
         """`arguments` are all of the kernel's, in order. The first is a tensor on the current device."""
         described = [(each.dtype, each.data_ptr() % 16) if isinstance(each, Tensor) else each for each in arguments]
-        key = (arguments[0].get_device(), warps, *described)
+        device = arguments[0].get_device()
+        key = (device, warps, *described)
         compiled = self._compiled.get(key)
         if compiled is not None:
-            compiled[grid](*arguments)
+            # As Inductor launches kernels. The three omitted arguments serve Triton's own profiler.
+            stream = torch._C._cuda_getCurrentRawStream(device)
+            compiled.run(*grid, stream, compiled.function, compiled.packed_metadata, None, None, None, *arguments)
             return
         if len(self._compiled) >= _MOST_REMEMBERED:
             self._compiled.clear()

@@ -23,4 +23,4 @@ class FP8Linear(QuantizedLinear):
         return fp8_decode.obstacle(device)
 
     def fp8_weight(self) -> torch.Tensor:
-        return self.qweight
+        return self._parameters["qweight"]  # type: ignore[return-value]

@@ -30,12 +30,17 @@ class Activations:
     def __init__(self, values: torch.Tensor, scales: torch.Tensor | None = None, dtype: torch.dtype | None = None):
         self.dtype = dtype or values.dtype
         self.dense = values  # Only FP8 products are given activations that come with scales.
-        self._quantized = None if scales is None else (values, scales)
+        self._quantized = None if scales is None else _as_matrices(values, scales)
 
     def quantized(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """E4M3 values and their scales, with a row for each token."""
         if self._quantized is None:
-            self._quantized = quantize_tokens(self.dense)
+            self._quantized = _as_matrices(*quantize_tokens(self.dense))
         return self._quantized
+
+
+def _as_matrices(values: torch.Tensor, scales: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    return values.view(-1, values.shape[2]), scales.view(-1, 1)
 
 
 def add_low_rank(out: torch.Tensor, x: torch.Tensor, terms: Sequence[LowRank]) -> torch.Tensor:
@@ -105,11 +110,11 @@ class QuantizedLinear(PackedWeight, nn.Linear):  # type: ignore[override]
         return functional.linear(x.dense, self.decode(self.qweight, self.scale, x.dtype), _cast(bias, x.dtype))
 
     def fp8_product(self, x: Activations, bias: torch.Tensor | None) -> torch.Tensor:
-        scale = self.scale
+        scale = self._parameters["scale"]  # An attribute's detour through `Module.__getattr__` shows in a profile.
         assert scale is not None
-        return gemm.fp8_gemm(
-            *x.quantized(), self.fp8_weight(), scale.view(torch.float32), _cast(bias, x.dtype), x.dtype
-        )
+        batch, tokens, _ = x.dense.shape
+        out = gemm.fp8_gemm(*x.quantized(), self.fp8_weight(), scale.view(torch.float32), _cast(bias, x.dtype), x.dtype)
+        return out.view(batch, tokens, self.out_features)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         if input.shape[-1] != self.in_features or input.device != self.qweight.device:

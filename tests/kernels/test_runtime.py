@@ -61,7 +61,7 @@ def test_a_product_that_refuses_few_rows_gets_padded_ones(monkeypatch, device):
 
     monkeypatch.setattr(torch, "_scaled_mm", picky)
     x, (weight, scales) = (
-        torch.randn(1, 3, 64, device=device),
+        torch.randn(3, 64, device=device),
         quantize_tokens.reference(torch.randn(32, 64, device=device)),
     )
     arguments = (*quantize_tokens.reference(x), weight.view(torch.uint8), scales.flatten(), None, torch.bfloat16)

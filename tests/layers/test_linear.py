@@ -12,6 +12,7 @@ from diffusers_omni_quant.backends.fp8 import FP8Backend
 from diffusers_omni_quant.backends.gguf import GGUFBackend
 from diffusers_omni_quant.checkpoints.stored import in_memory
 from diffusers_omni_quant.kernels import fp8_gemm
+from diffusers_omni_quant.layers import Activations
 from tests.support.models import relative_error
 
 BACKENDS = {
@@ -87,7 +88,7 @@ def test_large_activations_do_not_overflow(kind, dtype, size):
 def test_torch_s_fp8_product_matches_the_reference(dtype):
     layer, x = quantized(nn.Linear(64, 32, dtype=dtype), "fp8"), torch.randn(2, 3, 64, device=DEVICE) * 1e3
     arguments = (
-        *fp8_gemm.quantize_tokens(x),
+        *Activations(x).quantized(),
         layer.qweight,
         layer.scale.view(torch.float32),
         layer.bias.detach(),
