@@ -14,18 +14,19 @@ from typing import Any
 
 import diffusers
 import transformers
+from diffusers.hooks import group_offloading
 from diffusers.quantizers import auto as diffusers_registry
 from torch import nn
 from transformers.quantizers import auto as transformers_registry
 
 from ..layers import QuantizedLinear
-from . import compiling, diffusers_host, lora, modular, pipelines, saving, transformers_host
+from . import compiling, diffusers_host, lora, modular, offloading, pipelines, saving, transformers_host
 from .components import is_ours
 from .configs import BaseConfig, FP8Config, GGUFConfig, Method
 from .transformers_quantizer import OmniTransformersQuantizer
 
 
-def _wrap(owner: type, name: str, wrapper: Callable[..., Any]) -> None:
+def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     """Replace a method with `wrapper(original, self_or_class, ...)`. A second import replaces the first one's."""
     member = inspect.getattr_static(owner, name)
     function = getattr(member, "__func__", member)
@@ -98,6 +99,12 @@ def _compile_repeated_blocks(original: Callable[..., Any], model: Any, /, *args:
         compiling.allow_a_graph_per_kind(model)
 
 
+def _hook_streamed_model(original: Callable[..., Any], model: Any, group: Any, /, **kwargs: Any) -> None:
+    if saving.quantized_models(model):
+        offloading.pin_remainder(group, kwargs["config"])
+    original(model, group, **kwargs)
+
+
 def _enable_parallelism(original: Callable[..., Any], model: Any, /, *, config: Any, **kwargs: Any) -> Any:
     # diffusers 0.40 does not check, and would fail partway through sharding.
     splits_weights = isinstance(config, diffusers.TensorParallelConfig) or getattr(
@@ -137,6 +144,9 @@ def install() -> None:
     _wrap(diffusers.ModelMixin, "enable_parallelism", _enable_parallelism)
     for owner in (diffusers.ModelMixin, transformers.PreTrainedModel, diffusers.DiffusionPipeline):
         _wrap(owner, "save_pretrained", _save_pretrained)
+    # Private, but every route to streamed offload passes it, such as the one after a LoRA is loaded.
+    if hasattr(group_offloading, "_apply_lazy_group_offloading_hook"):
+        _wrap(group_offloading, "_apply_lazy_group_offloading_hook", _hook_streamed_model)
     if importlib.util.find_spec("peft") is not None:
         from peft.tuners.lora import Linear
 

@@ -25,6 +25,20 @@ def test_two_calls_in_a_row_agree(subject, mode, tmp_path):
         assert bytes_on_gpu(subject.model) == 0
 
 
+@pytest.mark.gpu
+def test_streamed_offload_keeps_one_pinned_copy_of_the_layers_outside_blocks(make_subject, tmp_path):
+    subject = make_subject("flux2", "gguf")
+    offload(subject.model, "block_stream", subject.device, tmp_path)
+    plain, weight = subject.check(), subject.model.proj_out.weight
+    address = weight.data_ptr()
+    subject.run()
+    assert weight.is_pinned() and weight.data_ptr() == address
+
+    for model in subject.both:
+        model.proj_out.weight.data = -model.proj_out.weight.data
+    subject.check(unlike=plain)
+
+
 @pytest.mark.parametrize("mode", MODES)
 def test_fused_and_live_adapters_are_offloaded_too(make_subject, mode, tmp_path):
     subject = make_subject("flux2", "gguf")

@@ -1,0 +1,25 @@
+"""Keeps the layers outside a model's blocks in pinned memory under streamed group offload.
+
+diffusers streams the blocks from pinned memory, but moves the other layers there and back through pageable memory on
+every call. In a quantized model those are the dense ones: 1.5 GiB of FLUX.2-dev.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from diffusers.hooks.group_offloading import ModuleGroup
+
+
+class _PinnedGroup(ModuleGroup):
+    def _onload_from_memory(self) -> None:
+        # `fuse_lora` may have replaced a dense weight's data since the last call. What is pinned is not copied again.
+        self.cpu_param_dict = self._init_cpu_param_dict()
+        super()._onload_from_memory()
+
+
+def pin_remainder(group: Any, config: Any) -> None:
+    """`group` holds what belongs to no block. Its copies stay blocking, since it is needed at once."""
+    if group.modules and group.stream is None and not (config.offload_to_disk_path or config.low_cpu_mem_usage):
+        group.__class__, group.stream = _PinnedGroup, config.stream
+        group.cpu_param_dict = group._init_cpu_param_dict()
