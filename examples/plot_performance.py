@@ -32,7 +32,7 @@ def draw(models: dict[str, list[list[str]]]) -> Figure:
         bars = panel.barh(settings, [float(speed) for speed in speeds], color=colours)
         panel.bar_label(bars, [f"{speed} in {peak}" for speed, peak in zip(speeds, peaks, strict=True)], padding=4)
         panel.set_title(model, loc="left", fontsize=11)
-        panel.margins(x=0.25, y=0.02)
+        panel.margins(x=0.3, y=0.02)
         panel.invert_yaxis()
         panel.spines[["top", "right"]].set_visible(False)
     panels[-1].set_xlabel("Speed relative to BF16. Blue is this package.")
