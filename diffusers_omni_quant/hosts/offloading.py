@@ -22,4 +22,7 @@ def pin_remainder(group: Any, config: Any) -> None:
     """`group` holds what belongs to no block. Its copies stay blocking, since it is needed at once."""
     if group.modules and group.stream is None and not (config.offload_to_disk_path or config.low_cpu_mem_usage):
         group.__class__, group.stream = _PinnedGroup, config.stream
+        # diffusers lists a layer's parameters a second time, and would copy them twice.
+        in_layers = {parameter for module in group.modules for parameter in module.parameters()}
+        group.parameters = [parameter for parameter in group.parameters if parameter not in in_layers]
         group.cpu_param_dict = group._init_cpu_param_dict()
