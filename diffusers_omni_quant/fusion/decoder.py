@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import torch
+from transformers.activations import SiLUActivation
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ..kernels.rope import norm_rope
@@ -21,11 +22,10 @@ def _norm_project(x: torch.Tensor, norm: Any, *layers: torch.nn.Module) -> list[
     return norm_project(x, _RMSNorm(norm.weight, norm.variance_epsilon), None, None, *layers)
 
 
-def _obstacle(attn: Any, kwargs: dict[str, Any]) -> str | None:
-    config = attn.config
-    if config.hidden_act != "silu":
-        return f"the activation is {config.hidden_act}"
-    if config._attn_implementation in (None, "eager") or kwargs.get("output_attentions", config.output_attentions):
+def _obstacle(attn: Any, activation: torch.nn.Module, implementation: str | None, kwargs: dict[str, Any]) -> str | None:
+    if type(activation) not in (SiLUActivation, torch.nn.SiLU):
+        return f"the activation is {type(activation).__name__}"
+    if implementation in (None, "eager") or kwargs.get("output_attentions", attn.config.output_attentions):
         return "eager attention, or attention weights are asked for"
     if attn.training and attn.attention_dropout:
         return "dropout is on"
@@ -45,7 +45,8 @@ def layer_forward(
 ) -> Any:
     """`past_key_values` is the name of `cache` before transformers 5.24."""
     x, attn, mlp = hidden_states, layer.self_attn, layer.mlp
-    obstacle = _obstacle(attn, kwargs)
+    implementation = attn.config._attn_implementation
+    obstacle = _obstacle(attn, mlp.act_fn, implementation, kwargs)
     if obstacle or position_embeddings is None:
         return obstacle or "no rotary embedding"
     kwargs |= {"position_ids": position_ids, "use_cache": use_cache}
@@ -60,13 +61,13 @@ def layer_forward(
         )
     else:
         weights, eps, window = ([], []), 0.0, attn.config.sliding_window
-    query, key = norm_rope(query, [query], [key], [], *weights, [cos], [sin], eps, True)
+    query, key = norm_rope(query, [query], [key], [], *weights, [cos], [sin], eps, halves=True)
     query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.view(key.shape).transpose(1, 2)
     if cache is not None:
         key, value = cache.update(key, value, attn.layer_idx, kwargs=kwargs)
     elif past_key_values is not None:
         key, value = past_key_values.update(key, value, attn.layer_idx)
-    attended, _ = ALL_ATTENTION_FUNCTIONS[attn.config._attn_implementation](
+    attended, _ = ALL_ATTENTION_FUNCTIONS[implementation](
         attn, query, key, value, attention_mask, dropout=0.0, scaling=attn.scaling, sliding_window=window, **kwargs
     )
     x = x + project(attended.reshape(*x.shape[:2], -1), attn.o_proj)[0]

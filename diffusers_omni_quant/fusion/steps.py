@@ -87,7 +87,7 @@ def attend(attention: Any, streams: Sequence[Stream], mask: torch.Tensor | None)
         [_table(stream.cos) for stream in streams],
         [_table(stream.sin) for stream in streams if stream.sin is not None],
         first.query_norm.eps,
-        False,
+        halves=False,
     )
     value = joined[0] if joined else first.value.unflatten(-1, query.shape[2:])
     processor = attention.processor

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 _MOST_REMEMBERED = 1024  # Some strides follow the prompt's length, so a long-lived process keeps meeting new ones.
+_SCALARS = frozenset((int, float, bool, type(None)))  # Quicker to recognize than for `isinstance` to rule out.
 
 
 class Launcher:
@@ -22,7 +23,10 @@ class Launcher:
 
     def __call__(self, grid: tuple[int, int, int], warps: int, *arguments: Any) -> None:
         """`arguments` are all of the kernel's, in order. The first is a tensor on the current device."""
-        described = [(each.dtype, each.data_ptr() % 16) if isinstance(each, Tensor) else each for each in arguments]
+        described = [
+            each if type(each) in _SCALARS or not isinstance(each, Tensor) else (each.dtype, each.data_ptr() % 16)
+            for each in arguments
+        ]
         device = arguments[0].get_device()
         key = (device, warps, *described)
         compiled = self._compiled.get(key)

@@ -28,9 +28,10 @@ def row_scales(values: torch.Tensor) -> torch.Tensor:
 
 
 def empty_rows(like: torch.Tensor, width: int, quantize: bool) -> tuple[torch.Tensor, torch.Tensor]:
-    batch, tokens, _ = like.shape
-    values = like.new_empty((batch, tokens, width), dtype=torch.float8_e4m3fn if quantize else like.dtype)
-    return values, like.new_empty((batch, tokens, 1) if quantize else 0, dtype=torch.float32)
+    (batch, tokens, _), device = like.shape, like.device
+    values = torch.empty(batch, tokens, width, dtype=torch.float8_e4m3fn if quantize else like.dtype, device=device)
+    scales_shape = (batch, tokens, 1) if quantize else (0,)
+    return values, torch.empty(*scales_shape, dtype=torch.float32, device=device)
 
 
 def strided(x: torch.Tensor | None, shape: tuple[int, ...]) -> tuple[torch.Tensor | None, int, int]:

@@ -36,13 +36,13 @@ def note_failure(what: str, error: Exception) -> None:
         warnings.warn(f"{_failures[what]}. Using a slower path; report() has the details.", stacklevel=2)
 
 
+@functools.cache  # Asked before every launch, and `device.type` builds a string each time.
 def triton_obstacle(device: torch.device) -> str | None:
     """Why Triton kernels cannot run on `device`, or None if they can."""
     if device.type != "cuda":
         return f"no Triton kernels on {device.type}"
     if triton is None:
-        if not torch.compiler.is_compiling():
-            note_failure("Importing Triton", ImportError("it is not installed, or is broken"))
+        note_failure("Importing Triton", ImportError("it is not installed, or is broken"))
         return "Triton is not installed"
     return None
 
@@ -81,7 +81,7 @@ class Operation(Generic[P, R]):
         if self.obstacle(device) is None:
             try:
                 # Triton launches on the current device, wherever the tensors are.
-                if device.index == torch.cuda.current_device():
+                if device.index == torch.accelerator.current_device_index():
                     return self.kernel(*args, **kwargs)
                 with torch.cuda.device(device):
                     return self.kernel(*args, **kwargs)

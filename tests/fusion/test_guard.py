@@ -59,6 +59,16 @@ def test_a_decoder_still_gives_attention_weights_and_calls_the_user_s_hooks(load
     assert all("eager" in note for note in notes(model).values())
 
 
+def test_a_decoder_with_another_activation_keeps_it(checkpoint, device):
+    model_class, folder = checkpoint("qwen3", hidden_act="relu")
+    fused, stock = (
+        model_class.from_pretrained(folder, quantization_config=FP8Config(fused=fused)).to(device)
+        for fused in (True, False)
+    )
+    assert torch.equal(run(fused, "qwen3", device), run(stock, "qwen3", device))
+    assert set(notes(fused).values()) == {"the activation is ReLU"}
+
+
 class Doubling(transformer_flux2.Flux2AttnProcessor):
     def __call__(self, *args, **kwargs):
         return [2 * out for out in super().__call__(*args, **kwargs)]
