@@ -22,6 +22,7 @@ from .absences import cause_of
 from .checkpoints.stored import FP8, TYPE_NAMES
 from .fusion import fused_blocks
 from .hosts.quantizer import models_of, offload_groups
+from .kernels.joint_gemm import joint_gemm
 from .layers import GGUFEmbedding, PackedWeight, QuantizedLinear
 from .plan import Plan
 
@@ -184,7 +185,7 @@ def describe(model: nn.Module, config: Any, device: torch.device) -> ComponentRe
     blocks = []
     for name, fused in fused_blocks(model).items():
         obstacle = fused.obstacle(device) or fused.last_call_obstacle
-        blocks.append(BlockReport(name, obstacle is None, obstacle or ""))
+        blocks.append(BlockReport(name, obstacle is None, obstacle or joint_gemm.failure or ""))
     if planned and not blocks:
         blocks.append(BlockReport("", False, "this model has no fused blocks" if config.fused else "fused=False"))
 

@@ -58,3 +58,4 @@ def fast_paths(monkeypatch):
     if not torch.cuda.is_available():
         monkeypatch.setattr("diffusers_omni_quant.fusion.guard.device_obstacle", lambda device: None)
         monkeypatch.setattr("diffusers_omni_quant.kernels.fp8_gemm.fp8_obstacle", lambda device: None)
+        monkeypatch.setattr("diffusers_omni_quant.kernels.joint_gemm.is_hopper", lambda device: True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +19,7 @@ class _RMSNorm(NamedTuple):
     eps: float
 
 
-def _norm_project(x: torch.Tensor, norm: Any, *layers: torch.nn.Module) -> list[torch.Tensor]:
+def _norm_project(x: torch.Tensor, norm: Any, *layers: torch.nn.Module) -> Sequence[torch.Tensor]:
     return norm_project(x, _RMSNorm(norm.weight, norm.variance_epsilon), None, None, *layers)
 
 

@@ -9,11 +9,13 @@ import torch
 from diffusers.models.attention_dispatch import dispatch_attention_fn
 from torch import nn
 
+from ..kernels import joint_gemm
 from ..kernels.activate import activate
 from ..kernels.norm import norm_modulate
 from ..kernels.residual import gated_residual
 from ..kernels.rope import norm_rope
 from ..layers import Activations
+from ..layers.linear import joint_product
 from .projection import Projection
 
 
@@ -36,11 +38,13 @@ def project(x: torch.Tensor, *layers: nn.Module) -> list[torch.Tensor]:
 
 def norm_project(
     x: torch.Tensor, norm: Any, scale: torch.Tensor | None, shift: torch.Tensor | None, *layers: nn.Module
-) -> list[torch.Tensor]:
+) -> Sequence[torch.Tensor]:
     """Each layer applied to `norm(x) * (1 + scale) + shift`. `norm` is a LayerNorm with no bias, or an RMSNorm."""
     projections = [Projection(layer, x.device) for layer in layers]
     quantize = all(projection.takes_fp8 for projection in projections)
     values, scales = norm_modulate(x, norm.weight, scale, shift, norm.eps, isinstance(norm, nn.LayerNorm), quantize)
+    if quantize and joint_gemm.suits(values, len(layers)):
+        return joint_product([projection.layer for projection in projections], values, scales, x.dtype)
     activations = Activations(values, scales if quantize else None, x.dtype)
     return [projection(activations) for projection in projections]
 

@@ -67,9 +67,14 @@ class Operation(Generic[P, R]):
         self.custom_op = torch.library.custom_op(f"omni_quant::{name}", run, mutates_args=())
         self.custom_op.register_fake(reference)
 
+    @property
+    def failure(self) -> str | None:
+        """How the kernel failed in this process, if it did."""
+        return _failures.get(self._label)
+
     def obstacle(self, device: torch.device) -> str | None:
         """Why the reference runs on `device` in place of the kernel, or None if the kernel runs."""
-        return triton_obstacle(device) or _failures.get(self._label)
+        return triton_obstacle(device) or self.failure
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         if torch.compiler.is_compiling():

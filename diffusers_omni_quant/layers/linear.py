@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 import torch
 from torch import nn
@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from ..kernels import fp8_gemm as gemm
 from ..kernels.activate import quantize_tokens
+from ..kernels.joint_gemm import joint_gemm
 from .base import PackedWeight
 
 LOW_RANK_KEYS = ("delta_down", "delta_up")  # Without "lora" in them, or peft takes them for its own.
@@ -57,6 +58,21 @@ def add_low_rank(out: torch.Tensor, x: torch.Tensor, terms: Sequence[LowRank]) -
 
 def _cast(bias: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor | None:
     return bias if bias is None or bias.dtype == dtype else bias.to(dtype)
+
+
+def joint_product(
+    layers: Sequence[QuantizedLinear], values: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype
+) -> Sequence[torch.Tensor]:
+    """Each layer's `fp8_product` of the same quantized input, as slices of one tensor."""
+    weights, widths = [layer.fp8_weight() for layer in layers], [layer.out_features for layer in layers]
+    weight_scales = [cast(torch.Tensor, layer.scale) for layer in layers]
+    biases = [layer.bias for layer in layers]
+    if all(bias is None for bias in biases):
+        filled = []
+    else:
+        pairs = zip(biases, widths, strict=True)
+        filled = [values.new_zeros(width, dtype=dtype) if bias is None else bias.to(dtype) for bias, width in pairs]
+    return joint_gemm(values, scales, weights, weight_scales, filled, dtype).split_with_sizes(widths, -1)
 
 
 class _FrozenProduct(torch.autograd.Function):

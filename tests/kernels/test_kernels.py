@@ -10,6 +10,7 @@ from transformers.models.mistral.modeling_mistral import apply_rotary_pos_emb
 
 from diffusers_omni_quant.kernels.activate import activate, quantize_tokens
 from diffusers_omni_quant.kernels.fp8_decode import fp8_decode
+from diffusers_omni_quant.kernels.joint_gemm import is_hopper, joint_gemm
 from diffusers_omni_quant.kernels.norm import norm_modulate
 from diffusers_omni_quant.kernels.residual import gated_residual
 from diffusers_omni_quant.kernels.rope import norm_rope
@@ -17,6 +18,7 @@ from tests.support.models import relative_error
 
 ROUNDING = {torch.bfloat16: 3e-3, torch.float16: 4e-4, torch.float32: 2e-6}
 FP8_ROUNDING = 0.035
+FAST_ACCUMULATION = 1e-3  # FP8 units keep fewer bits of a sum than float32 does.
 
 dtypes = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 quantizing = pytest.mark.parametrize("quantize", [False, True])
@@ -185,6 +187,61 @@ def test_every_e4m3_value_decodes_exactly(implementation, device, dtype):
     scales = torch.tensor([1.0, 3e-4, 17.0])
     expected = (codes.view(torch.float8_e4m3fn).float() * scales[:, None]).to(dtype)
     assert torch.equal(implementation(fp8_decode)(codes.to(device), scales.to(device), dtype).cpu(), expected)
+
+
+@pytest.fixture
+def joint_arguments(device):
+    if device.type == "cuda" and not is_hopper(device):
+        pytest.skip("the joint product runs on Hopper only")
+
+    def make(tokens, widths, depth=256, dtype=torch.bfloat16, biased=False):
+        def quantized(*shape):
+            return quantize_tokens.reference(torch.randn(shape, device=device) * torch.rand(*shape[:-1], 1).to(device))
+
+        weights, scales = zip(*(quantized(width, depth) for width in widths), strict=True)
+        # An FP8 layer holds bytes, and a GGUF layer decodes to E4M3.
+        weights = [weights[0].view(torch.uint8), *weights[1:]]
+        biases = [torch.randn(width, device=device).to(dtype) for width in widths] if biased else []
+        return *quantized(*tokens, depth), weights, [each.flatten().view(torch.int32) for each in scales], biases, dtype
+
+    return make
+
+
+@pytest.mark.parametrize(
+    ("tokens", "widths", "dtype", "biased"),
+    [
+        ((1, 1), (256, 256), torch.bfloat16, False),
+        ((2, 77), (272, 16, 528), torch.bfloat16, True),
+        ((3, 43), (48, 512, 32), torch.float16, False),
+        ((1, 128), (528, 80), torch.float32, True),
+    ],
+    ids=str,
+)
+def test_joint_gemm(implementation, joint_arguments, tokens, widths, dtype, biased):
+    x, x_scales, weights, scales, biases, _ = arguments = joint_arguments(tokens, widths, dtype=dtype, biased=biased)
+    out = implementation(joint_gemm)(*arguments)
+    assert (out.shape, out.dtype) == ((*tokens, sum(widths)), dtype)
+    for index, part in enumerate(out.split(widths, -1)):
+        weight = weights[index].view(torch.float8_e4m3fn).double() * scales[index].view(torch.float32)[:, None]
+        expected = functional.linear(x.double() * x_scales, weight, biases[index].double() if biased else None)
+        assert relative_error(part, expected) < ROUNDING[dtype] + FAST_ACCUMULATION
+
+
+@pytest.mark.kernel
+def test_a_joint_product_does_not_read_past_a_narrower_weight(joint_arguments):
+    x, x_scales, *_ = joint_arguments((1, 2), (16, 16), depth=256)
+    with pytest.raises(ValueError, match="not the weight's 128"):
+        joint_gemm.kernel(x, x_scales, *joint_arguments((1, 2), (16, 16), depth=128)[2:])
+
+
+@pytest.mark.gpu
+def test_a_joint_product_reads_weights_past_two_to_the_31(joint_arguments):
+    x, x_scales, weights, scales, biases, dtype = joint_arguments((1, 3), (16, 4096), depth=4096)
+    expected = joint_gemm.reference(x, x_scales, weights, scales, biases, dtype)
+    weights[1] = functional.pad(weights[1].view(torch.uint8), (0, 0, 2**19, 0))
+    scales[1] = scales[1].repeat(2**7 + 1)
+    out = joint_gemm.kernel(x, x_scales, weights, scales, biases, dtype)
+    assert relative_error(out[..., -4096:], expected[..., 16:]) < 0.01
 
 
 @pytest.mark.gpu
