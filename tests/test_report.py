@@ -98,7 +98,7 @@ def test_a_block_decoder_that_fell_back_shows(compute, failing, kernel, load, de
     layer = model.transformer_blocks[0].attn.to_q
     monkeypatch.setattr(runtime, "_failures", {})
     monkeypatch.setattr(runtime, "triton_obstacle", lambda device: None)
-    monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: device.index)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: device.index)
     monkeypatch.setattr(getattr(ggml, failing), "kernel", fail)
     with pytest.warns(UserWarning, match="no compiler found"):
         layer.fp8_weight() if compute == "fp8" else layer.dense_weight()

@@ -2,7 +2,7 @@
 
 With few tokens, a call to cuBLAS keeps the host busy for longer than the product keeps the GPU.
 Weights are E4M3 bytes, and their scales are float32 viewed as int32: a layer's parameters as they are, since each
-view would cost the host too. `biases` has an entry for each weight, or is empty.
+view would cost the host too. `biases` has an entry for each weight, or is empty. The result is bfloat16.
 """
 
 from __future__ import annotations
@@ -29,10 +29,9 @@ def _reference(
     weights: list[torch.Tensor],
     weight_scales: list[torch.Tensor],
     biases: list[torch.Tensor],
-    dtype: torch.dtype,
 ) -> torch.Tensor:
     products = [
-        fp8_gemm.reference(x, x_scales, weight, scales.view(torch.float32), bias, dtype)
+        fp8_gemm.reference(x, x_scales, weight, scales.view(torch.float32), bias, torch.bfloat16)
         for weight, scales, bias in itertools.zip_longest(weights, weight_scales, biases)
     ]
     return torch.cat(products, -1)
@@ -92,7 +91,6 @@ def _launch(
     weights: list[torch.Tensor],
     weight_scales: list[torch.Tensor],
     biases: list[torch.Tensor],
-    dtype: torch.dtype,
 ) -> torch.Tensor:
     (batch, length, depth), (rows, columns, step) = x.shape, TILE
     parts, tiles, out_width = [], 0, 0
@@ -103,7 +101,7 @@ def _launch(
         parts += [weight.contiguous(), weight_scales[index], biases[index] if biases else None, width]
         tiles, out_width = tiles - (-width // columns), out_width + width
     parts += [*parts[:3], 0] * (MOST_WEIGHTS - len(weights))
-    out = torch.empty(batch, length, out_width, dtype=dtype, device=x.device)
+    out = torch.empty(batch, length, out_width, dtype=torch.bfloat16, device=x.device)
     tokens = batch * length
     _launcher((-(-tokens // rows), tiles, 1), WARPS, out, x, x_scales, tokens, *parts, depth, *TILE, STAGES)
     return out
@@ -118,9 +116,11 @@ def is_hopper(device: torch.device) -> bool:
     return has_fp8_units(device) and torch.cuda.get_device_capability(device) == (9, 0)
 
 
-def suits(x: torch.Tensor, weight_count: int) -> bool:
+def suits(x: torch.Tensor, weight_count: int, dtype: torch.dtype) -> bool:
     """Whether one launch beats a call to cuBLAS for each weight. A compiled graph must not depend on the length."""
     if torch.compiler.is_compiling() or not 1 < weight_count <= MOST_WEIGHTS:
+        return False
+    if dtype != torch.bfloat16:  # `fp8_gemm` rounds twice for the others, and the two must agree.
         return False
     batch, length, depth = x.shape
     fits = 0 < batch * length <= MOST_TOKENS and depth % TILE[2] == 0

@@ -86,7 +86,7 @@ class Operation(Generic[P, R]):
         if self.obstacle(device) is None:
             try:
                 # Triton launches on the current device, wherever the tensors are.
-                if device.index == torch.accelerator.current_device_index():
+                if device.index == torch.cuda.current_device():
                     return self.kernel(*args, **kwargs)
                 with torch.cuda.device(device):
                     return self.kernel(*args, **kwargs)

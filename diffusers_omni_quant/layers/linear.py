@@ -61,18 +61,16 @@ def _cast(bias: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor | None:
 
 
 def joint_product(
-    layers: Sequence[QuantizedLinear], values: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype
+    layers: Sequence[QuantizedLinear], values: torch.Tensor, scales: torch.Tensor
 ) -> Sequence[torch.Tensor]:
-    """Each layer's `fp8_product` of the same quantized input, as slices of one tensor."""
+    """Each layer's `fp8_product` of the same quantized input, as slices of one bfloat16 tensor."""
     weights, widths = [layer.fp8_weight() for layer in layers], [layer.out_features for layer in layers]
     weight_scales = [cast(torch.Tensor, layer.scale) for layer in layers]
-    biases = [layer.bias for layer in layers]
-    if all(bias is None for bias in biases):
-        filled = []
-    else:
-        pairs = zip(biases, widths, strict=True)
-        filled = [values.new_zeros(width, dtype=dtype) if bias is None else bias.to(dtype) for bias, width in pairs]
-    return joint_gemm(values, scales, weights, weight_scales, filled, dtype).split_with_sizes(widths, -1)
+    biases, filled = [layer.bias for layer in layers], []
+    if any(bias is not None for bias in biases):
+        for bias, width in zip(biases, widths, strict=True):
+            filled.append((scales.new_zeros(width) if bias is None else bias).bfloat16())
+    return joint_gemm(values, scales, weights, weight_scales, filled).split_with_sizes(widths, -1)
 
 
 class _FrozenProduct(torch.autograd.Function):

@@ -154,13 +154,14 @@ def joint_calls(monkeypatch, device):
 @torch.no_grad()
 def test_short_inputs_take_joint_products_that_agree_with_separate_ones(checkpoint, device, joint_calls, monkeypatch):
     model_class, folder = checkpoint("qwen3", attention_bias=True)
-    model = model_class.from_pretrained(folder, dtype=torch.float32, quantization_config=FP8Config()).to(device)
+    model = model_class.from_pretrained(folder, dtype=torch.bfloat16, quantization_config=FP8Config()).to(device)
     attention = model.model.layers[0].self_attn
     layers = attention.q_proj, attention.k_proj, attention.v_proj
     attention.q_proj.bias.normal_()
     attention.k_proj.bias = None
     attention.v_proj.bias.normal_()
-    x, norm = torch.randn(2, 5, model.config.hidden_size, device=device), nn.RMSNorm(1, 1e-6, elementwise_affine=False)
+    x = torch.randn(2, 5, model.config.hidden_size, device=device, dtype=torch.bfloat16)
+    norm = nn.RMSNorm(x.shape[2], 1e-6, elementwise_affine=False)
 
     joint = norm_project(x, norm, None, None, *layers)
     monkeypatch.setattr(joint_gemm, "MOST_TOKENS", 9)
@@ -172,7 +173,7 @@ def test_short_inputs_take_joint_products_that_agree_with_separate_ones(checkpoi
 
 def test_a_failed_joint_product_leaves_blocks_fused_and_shows(checkpoint, device, joint_calls, monkeypatch):
     model_class, folder = checkpoint("qwen3")
-    model = model_class.from_pretrained(folder, quantization_config=FP8Config()).to(device)
+    model = model_class.from_pretrained(folder, dtype=torch.bfloat16, quantization_config=FP8Config()).to(device)
     run(model, "qwen3", device)
     assert joint_calls == [3, 2] * len(model.model.layers)
 

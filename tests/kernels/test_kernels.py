@@ -194,37 +194,37 @@ def joint_arguments(device):
     if device.type == "cuda" and not is_hopper(device):
         pytest.skip("the joint product runs on Hopper only")
 
-    def make(tokens, widths, depth=256, dtype=torch.bfloat16, biased=False):
+    def make(tokens, widths, depth=256, biased=False):
         def quantized(*shape):
             return quantize_tokens.reference(torch.randn(shape, device=device) * torch.rand(*shape[:-1], 1).to(device))
 
         weights, scales = zip(*(quantized(width, depth) for width in widths), strict=True)
         # An FP8 layer holds bytes, and a GGUF layer decodes to E4M3.
         weights = [weights[0].view(torch.uint8), *weights[1:]]
-        biases = [torch.randn(width, device=device).to(dtype) for width in widths] if biased else []
-        return *quantized(*tokens, depth), weights, [each.flatten().view(torch.int32) for each in scales], biases, dtype
+        biases = [torch.randn(width, device=device).bfloat16() for width in widths] if biased else []
+        return *quantized(*tokens, depth), weights, [each.flatten().view(torch.int32) for each in scales], biases
 
     return make
 
 
 @pytest.mark.parametrize(
-    ("tokens", "widths", "dtype", "biased"),
+    ("tokens", "widths", "biased"),
     [
-        ((1, 1), (256, 256), torch.bfloat16, False),
-        ((2, 77), (272, 16, 528), torch.bfloat16, True),
-        ((3, 43), (48, 512, 32), torch.float16, False),
-        ((1, 128), (528, 80), torch.float32, True),
+        ((1, 1), (256, 256), False),
+        ((2, 77), (272, 16, 528), True),
+        ((3, 43), (48, 512, 32), False),
+        ((1, 128), (528, 80), True),
     ],
     ids=str,
 )
-def test_joint_gemm(implementation, joint_arguments, tokens, widths, dtype, biased):
-    x, x_scales, weights, scales, biases, _ = arguments = joint_arguments(tokens, widths, dtype=dtype, biased=biased)
+def test_joint_gemm(implementation, joint_arguments, tokens, widths, biased):
+    x, x_scales, weights, scales, biases = arguments = joint_arguments(tokens, widths, biased=biased)
     out = implementation(joint_gemm)(*arguments)
-    assert (out.shape, out.dtype) == ((*tokens, sum(widths)), dtype)
+    assert (out.shape, out.dtype) == ((*tokens, sum(widths)), torch.bfloat16)
     for index, part in enumerate(out.split(widths, -1)):
         weight = weights[index].view(torch.float8_e4m3fn).double() * scales[index].view(torch.float32)[:, None]
         expected = functional.linear(x.double() * x_scales, weight, biases[index].double() if biased else None)
-        assert relative_error(part, expected) < ROUNDING[dtype] + FAST_ACCUMULATION
+        assert relative_error(part, expected) < ROUNDING[torch.bfloat16] + FAST_ACCUMULATION
 
 
 @pytest.mark.kernel
@@ -236,11 +236,11 @@ def test_a_joint_product_does_not_read_past_a_narrower_weight(joint_arguments):
 
 @pytest.mark.gpu
 def test_a_joint_product_reads_weights_past_two_to_the_31(joint_arguments):
-    x, x_scales, weights, scales, biases, dtype = joint_arguments((1, 3), (16, 4096), depth=4096)
-    expected = joint_gemm.reference(x, x_scales, weights, scales, biases, dtype)
+    x, x_scales, weights, scales, biases = joint_arguments((1, 3), (16, 4096), depth=4096)
+    expected = joint_gemm.reference(x, x_scales, weights, scales, biases)
     weights[1] = functional.pad(weights[1].view(torch.uint8), (0, 0, 2**19, 0))
     scales[1] = scales[1].repeat(2**7 + 1)
-    out = joint_gemm.kernel(x, x_scales, weights, scales, biases, dtype)
+    out = joint_gemm.kernel(x, x_scales, weights, scales, biases)
     assert relative_error(out[..., -4096:], expected[..., 16:]) < 0.01
 
 

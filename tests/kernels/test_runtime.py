@@ -19,7 +19,7 @@ def launching(monkeypatch, device):
     """Operations try their kernels on this machine's device, and forget failures afterwards."""
     monkeypatch.setattr(runtime, "_failures", {})
     monkeypatch.setattr(runtime, "triton_obstacle", lambda device: None)
-    monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: device.index)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: device.index)
 
 
 def fail(*args, **kwargs):
