@@ -117,7 +117,8 @@ def is_hopper(device: torch.device) -> bool:
 
 
 def suits(x: torch.Tensor, weight_count: int, dtype: torch.dtype) -> bool:
-    """Whether one launch beats a call to cuBLAS for each weight. A compiled graph must not depend on the length."""
+    """Whether one launch beats a call to cuBLAS for each weight."""
+    # A compiled graph must not depend on the length.
     if torch.compiler.is_compiling() or not 1 < weight_count <= MOST_WEIGHTS:
         return False
     if dtype != torch.bfloat16:  # `fp8_gemm` rounds twice for the others, and the two must agree.
