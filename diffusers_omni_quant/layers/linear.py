@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn import functional
 
 from ..kernels import fp8_gemm as gemm
+from ..kernels.accumulate import add_product
 from ..kernels.activate import quantize_tokens
 from ..kernels.joint_gemm import joint_gemm
 from .base import PackedWeight
@@ -51,8 +52,7 @@ def add_low_rank(out: torch.Tensor, x: torch.Tensor, terms: Sequence[LowRank]) -
         if isinstance(scaling, torch.Tensor):  # Hot-swapping makes it one, so that a new value compiles nothing.
             hidden, scaling = hidden * scaling.to(hidden), 1.0
         rows, up = out.view(-1, out.shape[-1]), up.to(x.device, x.dtype).t()
-        add = torch.addmm if torch.is_grad_enabled() else torch.Tensor.addmm_
-        out = add(rows, hidden, up, alpha=scaling).view(out.shape)
+        out = add_product(rows, hidden, up, scaling).view(out.shape)
     return out
 
 

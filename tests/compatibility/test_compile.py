@@ -1,10 +1,13 @@
 import logging
+import re
 
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch._inductor.utils import run_and_get_code
 
 from diffusers_omni_quant import GGUFConfig
+from diffusers_omni_quant.layers import LowRank
 from tests.support.models import relative_error, run
 
 from .subjects import EXACT, stock_blocks, twin_of
@@ -148,6 +151,19 @@ def test_inductor(make_subject, backend):
     if torch.cuda.is_available():
         subject.load_lora()
         subject.check(unlike=plain)
+
+
+def test_inductor_adds_adapters_without_copying_the_output(make_subject, device):
+    layer = make_subject("flux2", "fp8").model.transformer_blocks[0].attn.to_q
+    width, x = layer.in_features, torch.randn(2, 5, layer.in_features, device=device)
+    terms = [LowRank(torch.randn(4, width).to(x), torch.randn(width, 4).to(x), scaling) for scaling in (0.5, -2.0)]
+    with torch.no_grad():
+        expected = layer(x) + sum(scaling * x @ down.T @ up.T for down, up, scaling in terms)
+        layer.low_rank = terms
+        actual, (code,) = run_and_get_code(torch.compile(layer, fullgraph=True), x)
+    assert relative_error(actual, expected) < 1e-5
+    # A copy would be an `addmm` into a new buffer, or a kernel of Inductor's own.
+    assert not re.search(r"extern_kernels\.addmm|(cpp|triton_poi)_fused", code)
 
 
 @pytest.mark.gpu
