@@ -1,0 +1,72 @@
+"""The rest of the matrix is float32. In bfloat16, q, k and v share a kernel that is handed the weights' addresses."""
+
+import copy
+from unittest import mock
+
+import pytest
+import torch
+
+from diffusers_omni_quant.kernels import joint_gemm
+from tests.support.models import relative_error
+
+from .subjects import BACKENDS, MODES, ROUNDED, offload, twin_of
+
+CASES = [
+    ("flux2", "fp8"),
+    ("mistral3", "fp8"),
+    pytest.param(("flux2", "gguf_fp8"), marks=pytest.mark.gpu),
+    pytest.param(("mistral3", "gguf_fp8"), marks=pytest.mark.gpu),
+]
+
+
+@pytest.fixture(params=CASES, ids="-".join)
+def subject(request, make_subject, loud_checkpoint, device):
+    if not joint_gemm.is_hopper(device):
+        pytest.skip("the joint product runs on Hopper only")
+    subject = make_subject(*request.param)
+    model_class, folder = loud_checkpoint(subject.name)
+    config = BACKENDS[subject.backend]()
+    subject.model = model_class.from_pretrained(folder, dtype=torch.bfloat16, quantization_config=config).to(device)
+    subject.twin = twin_of(subject.model, folder)
+    return subject
+
+
+def checked(subject, model=None, joint=True):
+    """The output, which is close to the twin's, and came by the joint product or not."""
+    operation = joint_gemm.joint_gemm
+    with mock.patch.object(operation, "run", wraps=operation.run) as run:
+        output = subject.check(model, dtype=torch.bfloat16)
+    assert (run.called, operation.failure) == (joint, None)
+    return output
+
+
+@pytest.mark.parametrize("mode", [mode for mode in MODES if mode.values[0].startswith(("model", "block"))])
+def test_offload_changes_nothing(subject, mode, tmp_path):
+    resident = checked(subject)
+    offload(subject.model, mode, subject.device, tmp_path)
+    for _ in range(2):
+        assert torch.equal(checked(subject), resident)
+
+
+def test_an_adapter_comes_and_goes(subject):
+    plain = checked(subject)
+    subject.load_lora()
+    assert relative_error(plain, checked(subject, joint=False)) > 2 * ROUNDED
+    subject.each_pipeline("unload_lora_weights")
+    assert torch.equal(checked(subject), plain)
+
+
+def test_copies_give_the_same_output(subject, tmp_path):
+    expected = checked(subject)
+    subject.model.save_pretrained(tmp_path)
+    reloaded = type(subject.model).from_pretrained(tmp_path, dtype=torch.bfloat16).to(subject.device)
+    for model in (copy.deepcopy(subject.model), reloaded):
+        assert torch.equal(checked(subject, model), expected)
+
+
+@pytest.mark.gpu
+def test_inductor(subject):
+    torch.compiler.reset()
+    eager = checked(subject)
+    compiled = subject.run(torch.compile(subject.model, fullgraph=True), dtype=torch.bfloat16)
+    assert relative_error(compiled, eager) < ROUNDED
