@@ -70,6 +70,16 @@ def test_a_variant_is_timed_on_the_path_that_it_names(
     assert lines[-1].endswith(paths or "MiB |")
 
 
+def test_a_compiled_copy_takes_turns_with_the_eager_model(example, work, fast_paths, monkeypatch, capsys):
+    benchmark, paired, compiled = example("benchmark"), example("benchmark_compile"), []
+    monkeypatch.setattr(benchmark, "SHAPES", [(32, 1)])
+    monkeypatch.setattr(benchmark, "TEXT_TOKENS", 8)
+    monkeypatch.setitem(paired.WAYS, "blocks", compiled.append)
+    monkeypatch.setattr(benchmark, "seconds", lambda model, call: 0.002 if model in compiled else 0.003)
+    paired.compare("dev", "fp8", ["blocks"], work, rounds=2)
+    assert "one_by_one 3.0 and 2.0 ms, 1.500 ± 0.000" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize("variant", ["fp16", "fp8+lroa", "Q4_K+cap"])
 def test_a_misspelt_variant_is_refused(example, variant):
     with pytest.raises(argparse.ArgumentTypeError, match="unknown"):
