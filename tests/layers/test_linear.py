@@ -85,6 +85,9 @@ def test_large_activations_do_not_overflow(kind, dtype, size):
 
 
 @dtypes
+@pytest.mark.skipif(
+    not torch.cuda.is_available() and torch.__version__ < "2.13", reason="torch 2.11 has no row-wise CPU product"
+)
 def test_torch_s_fp8_product_matches_the_reference(dtype):
     layer, x = quantized(nn.Linear(64, 32, dtype=dtype), "fp8"), torch.randn(2, 3, 64, device=DEVICE) * 1e3
     arguments = (
