@@ -70,6 +70,6 @@ def test_inductor(subject):
     checked(subject)
     if subject.is_encoder:
         subject.model.compile(fullgraph=True)
-    else:  # Compiled whole, even a dense FLUX.2 strays from its eager output in bfloat16.
+    else:  # Compiled whole, FLUX.2 rounds `timestep * 1000` differently from the eager twin.
         subject.model.compile_repeated_blocks(fullgraph=True)
     checked(subject, joint=False)
