@@ -121,12 +121,14 @@ def add_lora(model: Any) -> None:
     model.add_adapter(LoraConfig(r=32, lora_alpha=4, target_modules=targets, init_lora_weights=False))
 
 
-def seconds(model: Any, call: dict[str, Any]) -> float:
+def seconds(model: Any, call: dict[str, Any], steps: int = 1) -> float:
+    """The mean time of `steps` steps that are queued at once."""
     torch.cuda.synchronize()
     start = time.perf_counter()
-    model(**call)
+    for _ in range(steps):
+        model(**call)
     torch.cuda.synchronize()
-    return time.perf_counter() - start
+    return (time.perf_counter() - start) / steps
 
 
 def print_profile(model: Any, call: dict[str, Any]) -> None:

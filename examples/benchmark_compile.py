@@ -9,7 +9,6 @@ runs them, and one by one on an idle GPU, as benchmark.py does.
 import argparse
 import copy
 import statistics
-import time
 from pathlib import Path
 from typing import Any
 
@@ -26,12 +25,7 @@ STEPS_A_TURN = 4
 
 
 def queued(model: Any, call: dict[str, Any]) -> float:
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    for _ in range(STEPS_A_TURN):
-        model(**call)
-    torch.cuda.synchronize()
-    return (time.perf_counter() - start) / STEPS_A_TURN
+    return benchmark.seconds(model, call, STEPS_A_TURN)
 
 
 def one_by_one(model: Any, call: dict[str, Any]) -> float:

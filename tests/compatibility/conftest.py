@@ -46,13 +46,13 @@ def _originals():
 def make_subject(loud_checkpoint, _originals, device):
     """Each subject is quantized once, and every test gets a copy."""
 
-    def make(name, backend, fused=True):
-        key = name, backend, fused
+    def make(name, backend, fused=True, dtype=torch.float32):
+        key = name, backend, fused, dtype
         if key not in _originals:
             model_class, folder = loud_checkpoint(name)
             config = BACKENDS[backend](fused=fused)
-            model = model_class.from_pretrained(folder, dtype=torch.float32, quantization_config=config).to(device)
-            _originals[key] = Subject(*key, device, model, twin_of(model, folder))
+            model = model_class.from_pretrained(folder, dtype=dtype, quantization_config=config).to(device)
+            _originals[key] = Subject(name, backend, fused, device, model, twin_of(model, folder))
         return _originals[key].copy()
 
     return make

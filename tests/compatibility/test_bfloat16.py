@@ -9,7 +9,7 @@ import torch
 from diffusers_omni_quant.kernels import joint_gemm
 from tests.support.models import relative_error
 
-from .subjects import BACKENDS, MODES, ROUNDED, offload, twin_of
+from .subjects import MODES, ROUNDED, offload
 
 CASES = [
     ("flux2", "fp8"),
@@ -20,15 +20,10 @@ CASES = [
 
 
 @pytest.fixture(params=CASES, ids="-".join)
-def subject(request, make_subject, loud_checkpoint, device):
+def subject(request, make_subject, device):
     if not joint_gemm.is_hopper(device):
         pytest.skip("the joint product runs on Hopper only")
-    subject = make_subject(*request.param)
-    model_class, folder = loud_checkpoint(subject.name)
-    config = BACKENDS[subject.backend]()
-    subject.model = model_class.from_pretrained(folder, dtype=torch.bfloat16, quantization_config=config).to(device)
-    subject.twin = twin_of(subject.model, folder)
-    return subject
+    return make_subject(*request.param, dtype=torch.bfloat16)
 
 
 def checked(subject, model=None, joint=True):

@@ -75,7 +75,7 @@ def test_a_compiled_copy_takes_turns_with_the_eager_model(example, work, fast_pa
     monkeypatch.setattr(benchmark, "SHAPES", [(32, 1)])
     monkeypatch.setattr(benchmark, "TEXT_TOKENS", 8)
     monkeypatch.setitem(paired.WAYS, "blocks", compiled.append)
-    monkeypatch.setattr(benchmark, "seconds", lambda model, call: 0.002 if model in compiled else 0.003)
+    monkeypatch.setattr(benchmark, "seconds", lambda model, *_: 0.002 if model in compiled else 0.003)
     paired.compare("dev", "fp8", ["blocks"], work, rounds=2)
     assert "one_by_one 3.0 and 2.0 ms, 1.500 ± 0.000" in capsys.readouterr().out
 
