@@ -43,7 +43,8 @@ def norm_project(
     projections = [Projection(layer, x.device) for layer in layers]
     quantize = all(projection.takes_fp8 for projection in projections)
     values, scales = norm_modulate(x, norm.weight, scale, shift, norm.eps, isinstance(norm, nn.LayerNorm), quantize)
-    if quantize and joint_gemm.suits(values, len(layers), x.dtype):
+    # A lone product stays with cuBLAS here: the blocks that have one keep the GPU busy.
+    if quantize and len(layers) > 1 and joint_gemm.suits(values, len(layers), x.dtype):
         return joint_product([projection.layer for projection in projections], values, scales)
     activations = Activations(values, scales if quantize else None, x.dtype)
     return [projection(activations) for projection in projections]

@@ -18,6 +18,7 @@ from .runtime import Operation, jit, tl
 
 MOST_WEIGHTS = 3
 MOST_TOKENS = 1024  # Past this the GPU is the limit, and cuBLAS is a little faster.
+MOST_TOKENS_ALONE = 512  # One narrow weight has few tiles, and cuBLAS spreads more tokens over the GPU better.
 TILE = (128, 256, 128)  # Tokens, output columns and input columns.
 STAGES = 4
 WARPS = 8
@@ -119,10 +120,11 @@ def is_hopper(device: torch.device) -> bool:
 def suits(x: torch.Tensor, weight_count: int, dtype: torch.dtype) -> bool:
     """Whether one launch beats a call to cuBLAS for each weight."""
     # A compiled graph must not depend on the length.
-    if torch.compiler.is_compiling() or not 1 < weight_count <= MOST_WEIGHTS:
+    if torch.compiler.is_compiling() or weight_count > MOST_WEIGHTS:
         return False
     if dtype != torch.bfloat16:  # `fp8_gemm` rounds twice for the others, and the two must agree.
         return False
     batch, length, depth = x.shape
-    fits = 0 < batch * length <= MOST_TOKENS and depth % TILE[2] == 0
+    most_tokens = MOST_TOKENS if weight_count > 1 else MOST_TOKENS_ALONE
+    fits = 0 < batch * length <= most_tokens and depth % TILE[2] == 0
     return fits and is_hopper(x.device) and not joint_gemm.failure

@@ -171,11 +171,27 @@ def test_short_inputs_take_joint_products_that_agree_with_separate_ones(checkpoi
     assert max(relative_error(*pair) for pair in zip(joint, separate, strict=True)) < 0.005
 
 
+def test_lone_products_take_the_joint_kernel_in_short_encoder_calls_only(checkpoint, device, joint_calls, monkeypatch):
+    def weight_counts(family):
+        model_class, folder = checkpoint(family)
+        model = model_class.from_pretrained(folder, dtype=torch.bfloat16, quantization_config=FP8Config()).to(device)
+        joint_calls.clear()
+        run(model, family, device, torch.bfloat16)
+        return set(joint_calls)
+
+    assert weight_counts("flux2") == {3}
+    tokens = inputs("mistral3", device)["input_ids"].numel()
+    monkeypatch.setattr(joint_gemm, "MOST_TOKENS_ALONE", tokens)
+    assert weight_counts("mistral3") == {1, 2, 3}
+    monkeypatch.setattr(joint_gemm, "MOST_TOKENS_ALONE", tokens - 1)
+    assert weight_counts("mistral3") == {2, 3}
+
+
 def test_a_failed_joint_product_leaves_blocks_fused_and_shows(checkpoint, device, joint_calls, monkeypatch):
     model_class, folder = checkpoint("qwen3")
     model = model_class.from_pretrained(folder, dtype=torch.bfloat16, quantization_config=FP8Config()).to(device)
     run(model, "qwen3", device)
-    assert joint_calls == [3, 2] * len(model.model.layers)
+    assert joint_calls == [3, 1, 2, 1] * len(model.model.layers)
 
     joint_calls.clear()
     monkeypatch.setattr(runtime, "_failures", {})
