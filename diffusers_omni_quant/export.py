@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import json
 import math
 import os
 import warnings
@@ -12,24 +11,27 @@ from typing import Any
 
 import diffusers
 import torch
-from diffusers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFETENSORS_WEIGHTS_NAME
-from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import EntryNotFoundError
 
-from . import ggml
-from .backends.gguf import encode
-from .checkpoints.files import open_shards
+from . import ggml, sources
 from .checkpoints.renaming import file_groups, in_file_order
-from .checkpoints.stored import PLAIN_TYPES, Checkpoint, Stored, in_memory, joined
+from .checkpoints.stored import PLAIN_TYPES, Stored, in_memory, joined
+from .errors import InputError
 from .families import Family
 from .ggml.writer import check_vacant
-from .hosts import diffusers_host
-from .hosts.configs import GGUFConfig
-from .hosts.planning import make_plan
-from .loader import packed_layers
+from .hosts.diffusers import models as diffusers_models
+from .layers import packed_layers
+from .loading.load import Load
+from .loading.payload import make_payload
+from .planning.configs import GGUFConfig
+from .planning.plan import Plan
+from .planning.planner import plan_online
+from .sources.stores import Repository
+from .strict_json import parse_json
 
 _SMALL_TENSOR = 1024  # Readers expect float32 up to this many elements, and for all but weight matrices.
 _GGML_QUANTIZATION_VERSION = 2
+
+_Opened = tuple[Any, dict[str, Stored], dict[str, str | None]]  # The model, its tensors, and the types to encode.
 
 
 def export_gguf(
@@ -46,20 +48,8 @@ def export_gguf(
     path = Path(path).expanduser()
     check_vacant(path, overwrite)  # The writer checks too, but only after any download.
     config = None if quant_type is None else GGUFConfig(quant_type=quant_type)
-    model, checkpoint = _open(source) if isinstance(source, str | os.PathLike) else _loaded(source)
-    tensors, types = checkpoint.tensors, {}
-    if any(stored.packed for stored in tensors.values()):
-        if config is not None:
-            raise ValueError(
-                f"{checkpoint.name} is already quantized, and is not quantized twice. Leave out quant_type."
-            )
-    elif config is None:
-        raise ValueError(f"{checkpoint.name} is not quantized. Give a quant_type, such as 'Q4_K_M'.")
-    else:
-        plan, tensors = make_plan(config, diffusers_host.blueprint_of(model), checkpoint)
-        types = {f"{name}.weight": layer.format for name, layer in plan.layers.items()}
-
-    family = diffusers_host.family_of(type(model))
+    model, tensors, types = _open(source, config) if isinstance(source, str | os.PathLike) else _loaded(source, config)
+    family = diffusers_models.family_of(type(model))
     pending = []
     for name, parts, rule in file_groups(list(tensors), family):
         if len({tensors[part].format for part in parts}) > 1:
@@ -99,63 +89,67 @@ def _pending(name: str, stored: Stored, ggml_type: str | None) -> ggml.PendingTe
 
 def _encode(name: str, stored: Stored, ggml_type: str) -> torch.Tensor:
     try:
-        return encode(stored, ggml_type)
+        return make_payload(stored.unpacked(), ggml_type).qweight
     except ValueError as error:
-        raise ValueError(f"Cannot quantize {name}: {error}") from error
+        raise InputError(f"Cannot quantize {name}: {error}") from error
 
 
 def _finite(name: str, stored: Stored, dtype: torch.dtype) -> torch.Tensor:
     values = stored.read().to(dtype)
     if not bool(values.isfinite().all()):
-        raise ValueError(f"Cannot export {name}: it has values that are not finite.")
+        raise InputError(f"Cannot export {name}: it has values that are not finite.")
     return values
 
 
-def _loaded(source: Any) -> tuple[Any, Checkpoint]:
+def _loaded(source: Any, config: GGUFConfig | None) -> _Opened:
     model = source if isinstance(source, torch.nn.Module) else getattr(source, "transformer", None)
     if not isinstance(model, diffusers.ModelMixin):
-        raise ValueError(f"Only a diffusers transformer can be exported, not {type(source).__name__}.")
+        raise InputError(f"Only a diffusers transformer can be exported, not {type(source).__name__}.")
     label, layers = type(model).__name__, packed_layers(model)
     state = model.state_dict()
     has_fused_adapters = any(getattr(layer, "low_rank", None) for layer in layers.values())
     if has_fused_adapters or any(".base_layer." in name for name in state):
-        raise ValueError(
+        raise InputError(
             f"{label} has adapters, which a GGUF file cannot hold. To keep their effect, call fuse_lora(), "
             "unload_lora_weights() and, on a quantized model, dequantize(); then export with a quant_type."
         )
     if any(tensor.is_meta for tensor in state.values()):
-        raise ValueError(f"{label} is offloaded layer by layer. Export it before enabling that.")
+        raise InputError(f"{label} is offloaded layer by layer. Export it before enabling that.")
     tensors = {name: in_memory(tensor) for name, tensor in state.items()}
     for name, layer in layers.items():
         if layer.format not in ggml.FORMATS:
-            raise ValueError(f"{label} is {layer.format}, which GGUF cannot hold. Export the unquantized checkpoint.")
+            raise InputError(f"{label} is {layer.format}, which GGUF cannot hold. Export the unquantized checkpoint.")
         tensors.pop(f"{name}.scale", None)
         tensors[f"{name}.weight"] = Stored(layer.format, layer.weight_shape, tensors.pop(f"{name}.qweight").read_rows)
-    return model, Checkpoint(label, tensors)
+    _check_type(label, bool(layers), config)
+    if config is None:
+        return model, tensors, {}
+    plan = plan_online(config, diffusers_models.blueprint_of(model), {})
+    return model, tensors, _types(plan)
 
 
-def _open(source: str | os.PathLike[str]) -> tuple[Any, Checkpoint]:
-    folder = Path(source).expanduser()
+def _check_type(label: Any, is_quantized: bool, config: GGUFConfig | None) -> None:
+    if is_quantized and config is not None:
+        raise InputError(f"{label} is already quantized, and is not quantized twice. Leave out quant_type.")
+    if not is_quantized and config is None:
+        raise InputError(f"{label} is not quantized. Give a quant_type, such as 'Q4_K_M'.")
 
-    def fetch(name: str) -> Path | None:
-        if folder.exists() or folder.is_absolute():
-            return folder / name if (folder / name).is_file() else None
-        try:
-            return Path(hf_hub_download(os.fspath(source), name))
-        except EntryNotFoundError:
-            return None
 
-    prefix = "transformer/" if fetch("model_index.json") else ""
-    config_file = fetch(f"{prefix}config.json")
-    settings = json.loads(config_file.read_text()) if config_file else {}
+def _types(plan: Plan) -> dict[str, str | None]:
+    return {f"{name}.weight": layer.format for name, layer in plan.layers.items()}
+
+
+def _open(source: str | os.PathLike[str], config: GGUFConfig | None) -> _Opened:
+    store = sources.store_at(source, None, sources.HubOptions())
+    subfolder = "transformer" if store.has("model_index.json") else ""
+    path = f"{subfolder}/config.json".lstrip("/")
+    settings = parse_json(store.fetch(path).read_bytes(), store.locate(path)) if store.has(path) else {}
     model_class: Any = getattr(diffusers, str(settings.get("_class_name")), None)
-    if config_file is None or diffusers.ModelMixin not in getattr(model_class, "__mro__", ()):
-        raise ValueError(f"{source} is neither a diffusers transformer nor a pipeline that has one.")
-    index = fetch(prefix + SAFE_WEIGHTS_INDEX_NAME)
-    names = sorted(set(json.loads(index.read_text())["weight_map"].values())) if index else [SAFETENSORS_WEIGHTS_NAME]
-    shards = [shard for name in names if (shard := fetch(prefix + name))]
-    if len(shards) < len(names):
-        raise FileNotFoundError(f"{source} lacks some of its safetensors weights: {', '.join(names)}.")
-    if settings.get("quantization_config"):
-        return _loaded(model_class.from_pretrained(config_file.parent))
-    return diffusers_host.empty_model(model_class, config_file.parent, None, {}), open_shards(shards)
+    if diffusers.ModelMixin not in getattr(model_class, "__mro__", ()):
+        raise InputError(f"{source} is neither a diffusers transformer nor a pipeline that has one.")
+    location = source if isinstance(store, Repository) else str(store)
+    _check_type(source, bool(settings.get("quantization_config")), config)
+    if config is None:
+        return _loaded(model_class.from_pretrained(location, subfolder=subfolder), None)
+    load = Load(config, *diffusers_models.build(model_class, location, config, {"subfolder": subfolder}))
+    return load.blueprint.model, load.tensors(), _types(load.plan)

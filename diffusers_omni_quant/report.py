@@ -16,15 +16,15 @@ from rich.console import Console, Group
 from rich.table import Table
 from rich.text import Text
 from torch import nn
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from .absences import cause_of
-from .checkpoints.stored import FP8, TYPE_NAMES
+from .checkpoints.stored import TYPE_NAMES
+from .errors import printable
+from .formats import FORMATS
 from .fusion import fused_blocks
 from .hosts.quantizer import models_of, offload_groups
-from .kernels.joint_gemm import joint_gemm
-from .layers import GGUFEmbedding, PackedWeight, QuantizedLinear
-from .plan import Plan
+from .layers import PackedWeight, QuantizedLinear
+from .planning.plan import Plan
+from .products import DENSE, PRODUCTS
 
 _COLUMNS = ("Layers", "Count", "Format", "Size", "Runs as", "Note")
 
@@ -102,7 +102,7 @@ def size_text(size: float) -> str:
 
 def _heading(name: str, component: ComponentReport) -> str:
     method = component.method or "unquantized"
-    return f"{name}: {component.model}, {method}, {size_text(component.bytes)} on {component.device}"
+    return printable(f"{name}: {component.model}, {method}, {size_text(component.bytes)} on {component.device}")
 
 
 def _summary(names: list[str]) -> str:
@@ -125,7 +125,7 @@ def _rows(component: ComponentReport) -> list[tuple[str, ...]]:
         blocks[block.fused, block.note].append(block)
     for (fused, note), alike in blocks.items():
         rows.append(("blocks", str(len(alike)), "", "", "fused" if fused else "stock forward", note))
-    return rows
+    return [tuple(map(printable, row)) for row in rows]
 
 
 def report(pipeline_or_model: Any) -> Report:
@@ -156,7 +156,7 @@ def _run_device(model: Any) -> torch.device:
 
 def describe(model: nn.Module, config: Any, device: torch.device) -> ComponentReport:
     planned = getattr(config, "plan", None)
-    plan = Plan.from_dict(planned) if planned else Plan()
+    plan = planned or Plan()
     counted: set[int] = set()
 
     def size(tensors: Iterable[torch.Tensor]) -> int:
@@ -179,13 +179,15 @@ def describe(model: nn.Module, config: Any, device: torch.device) -> ComponentRe
             format, kernel = type(module.weight).__name__, "another quantizer"
         else:
             format, kernel = TYPE_NAMES.get(module.weight.dtype, str(module.weight.dtype)), "torch"
-        layers.append(LayerReport(name, format, size([*module.parameters(), *adapters]), kernel, note))
-    layers += [LayerReport(name, "absent", 0, "", cause_of(message)) for name, message in plan.absent.items()]
+        layers.append(
+            LayerReport(name, format, size([*module.parameters(), *module.buffers(), *adapters]), kernel, note)
+        )
+    layers += [LayerReport(name, "absent", 0, "", reason) for name, reason in plan.absent.items()]
 
     blocks = []
     for name, fused in fused_blocks(model).items():
         obstacle = fused.obstacle(device) or fused.last_call_obstacle
-        blocks.append(BlockReport(name, obstacle is None, obstacle or joint_gemm.failure or ""))
+        blocks.append(BlockReport(name, obstacle is None, obstacle or ""))
     if planned and not blocks:
         blocks.append(BlockReport("", False, "this model has no fused blocks" if config.fused else "fused=False"))
 
@@ -196,7 +198,7 @@ def describe(model: nn.Module, config: Any, device: torch.device) -> ComponentRe
 
 def _stored_bytes(tensor: torch.Tensor) -> int:
     """A tensor subclass, such as torchao's, gives the size of the dense tensor that it stands for."""
-    if not is_traceable_wrapper_subclass(tensor):
+    if not hasattr(tensor, "__tensor_flatten__"):
         return tensor.nbytes
     parts = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
     return sum(_stored_bytes(part) for part in parts if isinstance(part, torch.Tensor))
@@ -210,11 +212,13 @@ def _unplanned_note(name: str, module: nn.Module, quantized: bool) -> str:
 
 def _kernel(layer: PackedWeight, device: torch.device) -> tuple[str, str | None]:
     """What runs the layer, and why that is not the fastest way."""
-    obstacle = layer.decode_obstacle(device)
-    decoder = "torch decode" if obstacle else "Triton decode"
-    if isinstance(layer, GGUFEmbedding):
-        return f"{decoder} of used rows", obstacle
-    assert isinstance(layer, QuantizedLinear)
-    if layer.runs_fp8(device):
-        return ("FP8 GEMM", None) if layer.format == FP8 else (f"{decoder}, FP8 GEMM", obstacle)
-    return f"{decoder}, dense GEMM", (layer.fp8_obstacle(device) if layer.fp8_matmul else None) or obstacle
+    format = FORMATS[layer.format]
+    if not isinstance(layer, QuantizedLinear):
+        obstacle = format.decode_obstacle(device, layer.code)
+        return f"{'torch' if obstacle else 'Triton'} decode of used rows", obstacle
+    code, stand_in = layer.code_on(device), layer.product_obstacle(device)
+    label = PRODUCTS[DENSE if stand_in else layer.product].label
+    if format.is_operand(layer.in_features, code):
+        return label, None
+    obstacle = format.decode_obstacle(device, code)
+    return f"{'torch' if obstacle else 'Triton'} decode, {label}", stand_in or obstacle

@@ -2,20 +2,23 @@
 
     python examples/benchmark.py dev bf16 fp8 Q4_K Q4_K+fp8 --work /tmp/benchmark
 
-A variant is bf16, fp8, a GGUF type or a peer (torchao, layerwise, diffusers-gguf), with any of +fp8
-(compute="fp8"), +online (quantize at load), +unfused, +trim, +lora, +compile, +cap8 (streamed group offload under
-8 GiB), +shapes and +profile.
+A variant is bf16, int8, fp8, a GGUF type or a peer (torchao, torchao-int8, layerwise, diffusers-gguf), with any of
++int8 or +fp8 (`compute`), +online (quantize at load), +portable (the products of cards other than Hopper), +unfused,
++trim, +lora, +compile, +cap8 (streamed group offload under 8 GiB), +shapes and +profile.
 Speeds are relative to the first variant. Ours are loaded by `from_pretrained`, with nothing else switched on.
 """
 
 import argparse
+import contextlib
 import gc
 import re
 import statistics
 import time
 import traceback
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import diffusers
 import random_models
@@ -23,12 +26,13 @@ import torch
 import transformers
 from random_models import DEVICE
 
-from diffusers_omni_quant import FP8Config, GGUFConfig, ggml, report
+from diffusers_omni_quant import FP8Config, GGUFConfig, INT8Config, ggml, report
+from diffusers_omni_quant.kernels import fp8_gemm, tiles
 
 SHAPES = [(1024, 1), (512, 1), (2048, 1), (1024, 4)]  # Picture side and batch size. Only +shapes times all.
 TEXT_TOKENS = 512
-KINDS = ("bf16", "fp8", "torchao", "layerwise", "diffusers-gguf", *ggml.ENCODABLE)
-FLAG = re.compile(r"fp8|online|unfused|trim|lora|compile|cap\d+|shapes|profile")
+KINDS = ("bf16", "int8", "fp8", "torchao", "torchao-int8", "layerwise", "diffusers-gguf", *ggml.ENCODABLE)
+FLAG = re.compile(r"int8|fp8|portable|online|unfused|trim|lora|compile|cap\d+|shapes|profile")
 
 
 def known_variant(variant: str) -> str:
@@ -93,18 +97,22 @@ def load(model_class: Any, folder: Path, file: Path | None, kind: str, flags: li
         return model_class.from_single_file(
             str(file), config=str(folder), quantization_config=config, torch_dtype=torch.bfloat16, device=DEVICE
         )
-    if kind == "fp8":
-        options["quantization_config"] = FP8Config(**switches)
+    if kind in ("int8", "fp8"):
+        options["quantization_config"] = (INT8Config if kind == "int8" else FP8Config)(**switches)
     elif kind in ggml.ENCODABLE:
         source = {"gguf_model": file} if file else {"quant_type": kind}
-        options["quantization_config"] = GGUFConfig(**source, compute="fp8" if "fp8" in flags else "exact", **switches)
+        compute = next((flag for flag in flags if flag in ("int8", "fp8")), "exact")
+        options["quantization_config"] = GGUFConfig(**source, compute=compute, **switches)
     model = model_class.from_pretrained(folder, device_map=None if caps else DEVICE, **options)
 
-    if kind == "torchao":
-        from torchao.quantization import Float8DynamicActivationFloat8WeightConfig, PerRow, quantize_
+    if kind.startswith("torchao"):
+        from torchao import quantization as torchao
 
-        config = Float8DynamicActivationFloat8WeightConfig(granularity=PerRow())
-        quantize_(model, config, filter_fn=is_block_linear)
+        if kind == "torchao-int8":
+            config = torchao.Int8DynamicActivationInt8WeightConfig()
+        else:
+            config = torchao.Float8DynamicActivationFloat8WeightConfig(granularity=torchao.PerRow())
+        torchao.quantize_(model, config, filter_fn=is_block_linear)
     if kind == "layerwise":
         model.enable_layerwise_casting(storage_dtype=torch.float8_e4m3fn, compute_dtype=torch.bfloat16)
     if caps:
@@ -184,6 +192,16 @@ def measure(name: str, variant: str, work: Path, repeats: int, baselines: dict[t
     print_paths(model)
 
 
+@contextlib.contextmanager
+def as_on_another_card() -> Iterator[None]:
+    """Both products take the portable kernel, whose tiles are chosen on first use."""
+    with (
+        mock.patch.object(tiles, "is_hopper", lambda device: False),
+        mock.patch.object(fp8_gemm, "has_torch_product", lambda device: False),
+    ):
+        yield
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", choices=random_models.MODELS)
@@ -199,7 +217,8 @@ def main() -> None:
     failed = False
     for variant in arguments.variants:
         try:
-            measure(arguments.model, variant, arguments.work, arguments.repeats, baselines)
+            with as_on_another_card() if "+portable" in variant else contextlib.nullcontext():
+                measure(arguments.model, variant, arguments.work, arguments.repeats, baselines)
         except Exception:  # One variant that does not fit or install should not cost the others' figures.
             print(f"| {arguments.model} | {variant} | failed |\n{traceback.format_exc(limit=-4)}", flush=True)
             failed = True

@@ -17,8 +17,9 @@ from collections.abc import Callable
 import torch
 from random_models import DEVICE
 
-from diffusers_omni_quant.ggml import ENCODABLE, FORMATS, decode, decode_obstacle, decode_to_fp8, encode, row_bytes
+from diffusers_omni_quant.ggml import ENCODABLE, FORMATS, decode, decode_obstacle, decode_to_operand, encode, row_bytes
 from diffusers_omni_quant.ggml.decode_kernel import launch
+from diffusers_omni_quant.kernels.rows import E4M3
 
 ROWS, COLUMNS = 55296, 6144  # FLUX.2-dev's largest matrix.
 ENCODED_ROWS = 8192
@@ -64,7 +65,17 @@ def print_heading(*cells: str) -> None:
 def print_types(ggml_types: list[str], has_fp8: bool) -> None:
     bandwidth = copy_bandwidth()
     print(f"{torch.cuda.get_device_name()}: a copy moves {bandwidth / 1e12:.2f} TB/s. Decoding {ROWS} x {COLUMNS}.")
-    print_heading("Type", "Bits", "To BF16, ms", "Of copy", "To FP8, ms", "Of copy", "Encoding 32B weights, s")
+    print_heading(
+        "Type",
+        "Bits",
+        "To BF16, ms",
+        "Of copy",
+        "To FP8, ms",
+        "Of copy",
+        "To INT8, ms",
+        "Of copy",
+        "Encoding 32B weights, s",
+    )
     row_scale = torch.ones(ROWS, device=DEVICE)
     weight = 0.02 * torch.randn(ENCODED_ROWS, COLUMNS, dtype=torch.bfloat16, device=DEVICE)
 
@@ -75,15 +86,16 @@ def print_types(ggml_types: list[str], has_fp8: bool) -> None:
     for name in ggml_types:
         packed = random_bytes(ROWS, row_bytes(name, COLUMNS))
         to_bf16 = decoding_cells(packed, functools.partial(decode, packed, name, torch.bfloat16))
+        to_int8 = decoding_cells(packed, functools.partial(decode_to_operand, packed, name, row_scale, torch.int8, 256))
         to_fp8, encoding = ["", ""], ""
         if has_fp8:
-            to_fp8 = decoding_cells(packed, functools.partial(decode_to_fp8, packed, name, row_scale))
+            to_fp8 = decoding_cells(packed, functools.partial(decode_to_operand, packed, name, row_scale, *E4M3))
         if name in ENCODABLE:
             elapsed = seconds(functools.partial(encode, weight, name), calls=1)
             encoding = f"{elapsed * MODEL_WEIGHTS / weight.numel():.0f}"
-        in_torch = decode_obstacle(name, DEVICE) or (has_fp8 and decode_obstacle(name, DEVICE, to_fp8=True))
+        in_torch = decode_obstacle(name, DEVICE) or (has_fp8 and decode_obstacle(name, DEVICE, to_operand=True))
         label = f"{name} (torch)" if in_torch else name
-        print_row(label, f"{8 * packed.shape[1] / COLUMNS:.2f}", *to_bf16, *to_fp8, encoding)
+        print_row(label, f"{8 * packed.shape[1] / COLUMNS:.2f}", *to_bf16, *to_fp8, *to_int8, encoding)
 
 
 def print_sweep() -> None:
@@ -91,7 +103,7 @@ def print_sweep() -> None:
     print_heading("Milliseconds by tile, warps", *(f"{tile}, {warps}" for tile, warps in SWEPT_SETTINGS))
     out = torch.empty(ROWS, COLUMNS, dtype=torch.bfloat16, device=DEVICE)
     for name in SWEPT_TYPES:
-        arguments = (random_bytes(ROWS, row_bytes(name, COLUMNS)), FORMATS[name], out, None)
+        arguments = (random_bytes(ROWS, row_bytes(name, COLUMNS)), FORMATS[name], out, None, 1)
         times = [seconds(functools.partial(launch, *arguments, *setting)) for setting in SWEPT_SETTINGS]
         print_row(name, *(f"{elapsed * 1e3:.3f}" for elapsed in times))
 

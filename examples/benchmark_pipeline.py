@@ -17,9 +17,11 @@ import torch
 from benchmark import cap_memory
 from random_models import DEVICE
 
-from diffusers_omni_quant import FP8Config, GGUFConfig, miniature, pipeline_config
+from diffusers_omni_quant import GGUFConfig, miniature, pipeline_config
 
 CASES = {
+    "int8": "INT8 on both components, resident",
+    "gguf-int8": "an INT8 encoder and a Q4_K transformer with INT8 products, resident",
     "fp8": "FP8 on both components, resident",
     "fp8-encoder": "an FP8 encoder and a BF16 transformer, with model offload",
     "gguf-fp8": "an FP8 encoder and a Q4_K transformer, resident",
@@ -41,10 +43,10 @@ def pipeline_folder(work: Path) -> Path:
 
 def load(case: str, work: Path) -> Any:
     def packed(model: str) -> GGUFConfig:
-        return GGUFConfig(random_models.gguf_file(model, "Q4_K", work))
+        return GGUFConfig(random_models.gguf_file(model, "Q4_K", work), compute="int8" if "int8" in case else "exact")
 
-    text_encoder = packed("mistral") if case == "gguf-24" else FP8Config()
-    transformer = packed("dev") if case.startswith("gguf") else FP8Config() if case == "fp8" else None
+    text_encoder = packed("mistral") if case == "gguf-24" else "int8" if "int8" in case else "fp8"
+    transformer = packed("dev") if case.startswith("gguf") else None if case == "fp8-encoder" else case
     folder, offloaded = pipeline_folder(work), case in ("fp8-encoder", "gguf-24")
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()

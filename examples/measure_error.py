@@ -1,11 +1,12 @@
 """Measures what each format does to the weights and hidden states of two trained encoders, on a CPU.
 
 SmolLM2-135M-Instruct's weights are loaded as FLUX.2's Mistral3 encoder, and flan-t5-small as T5. Errors are relative
-to float32, and FP8 products run on their torch reference.
+to float32, and 8-bit products run on their torch references.
 
 usage: python examples/measure_error.py [FORMAT ...]
 """
 
+import contextlib
 import sys
 import tempfile
 from unittest import mock
@@ -13,12 +14,12 @@ from unittest import mock
 import torch
 import transformers
 
-from diffusers_omni_quant import FP8Config, GGUFConfig
-from diffusers_omni_quant.kernels import fp8_gemm
+from diffusers_omni_quant import FP8Config, GGUFConfig, INT8Config
+from diffusers_omni_quant.kernels import fp8_gemm, int8_gemm
 from diffusers_omni_quant.layers import QuantizedLinear
 
 SMOL, FLAN = "HuggingFaceTB/SmolLM2-135M-Instruct", "google/flan-t5-small"
-FORMATS = ("FP8", "Q8_0", "Q6_K", "Q5_K", "Q5_1", "Q5_0", "Q4_K", "Q4_1", "Q4_0", "Q3_K", "Q2_K")
+FORMATS = ("INT8", "FP8", "Q8_0", "Q6_K", "Q5_K", "Q5_1", "Q5_0", "Q4_K", "Q4_1", "Q4_0", "Q3_K", "Q2_K")
 PROMPTS = (
     "A lighthouse on a basalt cliff at dusk, long exposure, with fog rolling in over a dark green sea",
     "Portrait of an old clockmaker at his bench, window light, shallow depth of field, shot on 85mm film",
@@ -65,29 +66,37 @@ def token_error(actual, expected):
     return float(((actual - expected).norm(dim=-1) / expected.norm(dim=-1)).mean())
 
 
-def weight_errors(model, dense):
-    """Of the feed-forward input layers: as they decode exactly, and as they enter an FP8 product."""
-    rows = []
+def weight_error(model, dense):
+    """The mean over the feed-forward input layers."""
+    errors = []
     for name, layer in model.named_modules():
         if name.endswith(("wi_0", "wi_1", "gate_proj", "up_proj")) and isinstance(layer, QuantizedLinear):
             original = dense.get_submodule(name).weight.detach()
-            in_fp8 = layer.fp8_weight().view(torch.float8_e4m3fn).float() * layer.scale.view(torch.float32)[:, None]
-            rows.append([(weight - original).norm() / original.norm() for weight in (layer.dense_weight(), in_fp8)])
-    return torch.tensor(rows).mean(0).tolist()
+            errors.append(float((layer.dense_weight() - original).norm() / original.norm()))
+    return sum(errors) / len(errors)
 
 
-def state_errors(model, tokenizer, expected):
-    """With only the weights quantized, and with FP8 products."""
-    layers = [layer for layer in model.modules() if isinstance(layer, QuantizedLinear)]
-    with mock.patch.object(fp8_gemm, "fp8_obstacle", lambda device: None):
-        with_products = token_error(hidden_states(model, tokenizer), expected)
-    for layer in layers:
-        layer.fp8_matmul = False
-    return token_error(hidden_states(model, tokenizer), expected), with_products
+@contextlib.contextmanager
+def eight_bit_products():
+    """As on a GPU. On a CPU the layers are otherwise weight-only."""
+    with (
+        mock.patch.object(fp8_gemm, "fp8_obstacle", lambda device: None),
+        mock.patch.object(int8_gemm, "int8_obstacle", lambda device: None),
+    ):
+        yield
 
 
+def config_of(format, product):
+    """None where the format has no setting for that product."""
+    if format not in ("INT8", "FP8"):
+        return GGUFConfig(quant_type=format, compute=product)
+    kind = INT8Config if format == "INT8" else FP8Config
+    return kind(None, "none") if product == "exact" else kind() if product == format.lower() else None
+
+
+@eight_bit_products()
 def main(formats):
-    print("| Encoder | Format | Weights | Weights in FP8 | States | States with FP8 products |\n" + "|---" * 6 + "|")
+    print("| Encoder | Format | Weights | States | With INT8 products | With FP8 products |\n" + "|---" * 6 + "|")
     with tempfile.TemporaryDirectory() as folder:
         for name, kind, place in (
             (FLAN, transformers.T5EncoderModel, FLAN),
@@ -98,10 +107,15 @@ def main(formats):
             expected = hidden_states(dense, tokenizer)
             # SmolLM2's rows of 576 fit no K block, so those types would mostly measure their fallbacks.
             for format in (format for format in formats if name == FLAN or not format.endswith("_K")):
-                config = FP8Config() if format == "FP8" else GGUFConfig(quant_type=format, compute="fp8")
-                model = kind.from_pretrained(place, quantization_config=config, dtype=torch.float32)
-                errors = (*weight_errors(model, dense), *state_errors(model, tokenizer, expected))
-                print(f"| {name.partition('/')[2]} | {format} |", *(f"{error:.4f} |" for error in errors), flush=True)
+                cells = []
+                for product in ("exact", "int8", "fp8"):
+                    if (config := config_of(format, product)) is None:
+                        cells.append("")
+                        continue
+                    model = kind.from_pretrained(place, quantization_config=config, dtype=torch.float32)
+                    cells += [f"{weight_error(model, dense):.5f}"] if product == "exact" else []
+                    cells.append(f"{token_error(hidden_states(model, tokenizer), expected):.4f}")
+                print(f"| {name.partition('/')[2]} | {format} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

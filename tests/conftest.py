@@ -5,13 +5,14 @@ import pytest
 import torch
 from hypothesis import settings
 
-from tests.support.triton_tools import INTERPRETED, correct_interpreter_rounding
+from tests.support.triton_tools import INTERPRETED, correct_interpreter_rounding, speed_up_interpreter_flips
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 
 if INTERPRETED:
     correct_interpreter_rounding()
+    speed_up_interpreter_flips()
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"  # For the processes that tests start.
@@ -54,8 +55,8 @@ def checkpoint(tmp_path_factory):
 
 @pytest.fixture
 def fast_paths(monkeypatch):
-    """Without a GPU, run fused blocks and FP8 products all the same, on the kernels' torch references."""
+    """Without a GPU, run fused blocks and 8-bit products all the same, on the kernels' torch references."""
     if not torch.cuda.is_available():
         monkeypatch.setattr("diffusers_omni_quant.fusion.guard.device_obstacle", lambda device: None)
         monkeypatch.setattr("diffusers_omni_quant.kernels.fp8_gemm.fp8_obstacle", lambda device: None)
-        monkeypatch.setattr("diffusers_omni_quant.kernels.joint_gemm.is_hopper", lambda device: True)
+        monkeypatch.setattr("diffusers_omni_quant.kernels.int8_gemm.int8_obstacle", lambda device: None)

@@ -117,7 +117,7 @@ def test_an_adapter_is_not_dropped_silently(tmp_path):
 def test_a_folder_without_a_transformer_or_its_weights(tmp_path):
     with pytest.raises(ValueError, match="neither a diffusers transformer nor a pipeline"):
         export_gguf(miniature.PATH / "text_encoder", tmp_path / "m.gguf", quant_type="Q8_0")
-    with pytest.raises(FileNotFoundError, match="lacks some of its safetensors weights"):
+    with pytest.raises(FileNotFoundError, match="no diffusion_pytorch_model"):
         export_gguf(config_only(build("wan"), tmp_path), tmp_path / "m.gguf", quant_type="Q8_0")
 
 

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from diffusers_omni_quant import FP8Config, GGUFConfig, ggml, report
+from diffusers_omni_quant.formats import FORMATS
 from diffusers_omni_quant.kernels import runtime
 
 
@@ -87,7 +88,7 @@ def test_other_objects_are_refused():
     ("compute", "failing", "kernel"),
     [
         ("exact", "decode", "torch decode, dense GEMM"),
-        ("fp8", "decode_to_fp8", "torch decode, FP8 GEMM"),
+        ("fp8", "decode_to_operand", "torch decode, FP8 GEMM"),
     ],
 )
 def test_a_block_decoder_that_fell_back_shows(compute, failing, kernel, load, device, monkeypatch):
@@ -101,6 +102,6 @@ def test_a_block_decoder_that_fell_back_shows(compute, failing, kernel, load, de
     monkeypatch.setattr(torch.cuda, "current_device", lambda: device.index)
     monkeypatch.setattr(getattr(ggml, failing), "kernel", fail)
     with pytest.warns(UserWarning, match="no compiler found"):
-        layer.fp8_weight() if compute == "fp8" else layer.dense_weight()
+        FORMATS["Q8_0"].operand(layer.payload(), layer.code) if compute == "fp8" else layer.dense_weight()
     packed = [layer for layer in report(model).components["model"].layers if layer.format == "Q8_0"]
     assert {(layer.kernel, "no compiler found" in layer.note) for layer in packed} == {(kernel, True)}

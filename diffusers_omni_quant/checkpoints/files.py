@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-import json
+import itertools
 import math
-import os
-from collections.abc import Iterable
+import pickle
+import zipfile
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import torch
 
 from .. import ggml
+from ..errors import InputError
+from ..sources import File
+from ..strict_json import parse_json
 from .stored import PLAIN_TYPES, Checkpoint, Stored, in_file, in_memory
 
 MAX_SAFETENSORS_HEADER_BYTES = 100 * 10**6  # The format's own limit.
@@ -28,29 +31,38 @@ def without_model_prefix(tensors: dict[str, Stored]) -> dict[str, Stored]:
     return tensors
 
 
-def gguf_tensors(header: ggml.Header) -> dict[str, Stored]:
-    tensors = {}
+def open_gguf(parts: list[File]) -> Checkpoint:
+    headers = {}
+    for part in parts:
+        with part.open() as (stream, size):
+            headers[str(part)] = ggml.parse_header(stream, size, str(part))
+    header, tensors = ggml.merge_headers(headers), {}
+    by_path = {Path(str(part)): part for part in parts}
     for name, info in header.tensors.items():
-        stored = in_file(info.path, info.offset, info.ggml_type, info.shape)
+        stored = in_file(by_path[info.path], info.offset, info.ggml_type, info.shape)
         if (shape := header.metadata.get(f"comfy.gguf.orig_shape.{name}")) is not None:
             if not _is_shape(shape) or math.prod(shape) != math.prod(info.shape):
-                raise ValueError(
+                raise InputError(
                     f"{info.path} stores {name} as {info.shape} but gives its real shape as {shape}. Download it again."
                 )
             stored = stored.reshaped(tuple(shape))
         tensors[name] = stored
-    return without_model_prefix(tensors)
+    return Checkpoint(str(parts[0]), without_model_prefix(tensors), header.metadata, list(parts))
 
 
 def _is_shape(value: Any) -> bool:
     return isinstance(value, list | tuple) and all(isinstance(size, int) and size >= 0 for size in value)
 
 
-def parse_safetensors(stream: BinaryIO, size: int, name: str) -> tuple[dict[str, Stored], dict[str, str]]:
-    """The tensors and metadata. The library gives no offsets, and keeps the pages that it has read resident."""
+def open_safetensors(file: File) -> Checkpoint:
+    """The library gives no offsets, and keeps the pages that it has read resident."""
+    with file.open() as (stream, size):
+        return _parse_safetensors(stream, size, file)
 
-    def damaged(cause: str) -> ValueError:
-        return ValueError(f"{name} is not a usable safetensors file: {cause}")
+
+def _parse_safetensors(stream: BinaryIO, size: int, file: File) -> Checkpoint:
+    def damaged(cause: str) -> InputError:
+        return InputError(f"{file} is not a usable safetensors file: {cause}")
 
     start = stream.read(64)
     length = int.from_bytes(start[:8], "little")
@@ -60,22 +72,26 @@ def parse_safetensors(stream: BinaryIO, size: int, name: str) -> tuple[dict[str,
         raise damaged(f"its header of {length:,} bytes is cut off or absurd. Download it again.")
     stream.seek(8)
     try:
-        header = json.loads(stream.read(length))
+        header = parse_json(stream.read(length), "its header")
         metadata = dict(header.pop("__metadata__", None) or {})
-        tensors = {}
+        tensors, extents = {}, []
         for key, entry in header.items():
             kind, shape = str(entry["dtype"]), entry["shape"]
             begin, end = map(int, entry["data_offsets"])
             if kind not in PLAIN_TYPES:
-                raise ValueError(f"{key} has the unsupported type {kind}")
+                raise InputError(f"{key} has the unsupported type {kind}")
             if not _is_shape(shape) or begin < 0 or end - begin != math.prod(shape) * PLAIN_TYPES[kind].itemsize:
-                raise ValueError(f"the shape of {key} does not fit its bytes")
+                raise InputError(f"the shape of {key} does not fit its bytes")
             if 8 + length + end > size:
-                raise ValueError(f"it is cut off before the end of {key}")
-            tensors[key] = in_file(Path(name), 8 + length + begin, kind, tuple(shape))
-    except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
-        raise damaged(f"{error}. Check that it is the right file, or download it again.") from error
-    return tensors, metadata
+                raise InputError(f"it is cut off before the end of {key}")
+            tensors[key] = in_file(file, 8 + length + begin, kind, tuple(shape))
+            extents += [(begin, end, key)] if end > begin else []
+        for (_, end, first), (begin, _, second) in itertools.pairwise(sorted(extents)):
+            if begin < end:
+                raise InputError(f"{first} and {second} overlap")
+    except (ValueError, KeyError, TypeError, OverflowError) as error:
+        raise damaged(f"{str(error).rstrip('.')}. Check that it is the right file, or download it again.") from error
+    return Checkpoint(str(file), tensors, metadata, [file])
 
 
 def _describe_other_file(start: bytes) -> str:
@@ -84,19 +100,24 @@ def _describe_other_file(start: bytes) -> str:
     return ggml.describe_other_file(start, expected="a safetensors header")
 
 
-def read_safetensors(path: Path) -> tuple[dict[str, Stored], dict[str, str]]:
-    with path.open("rb") as stream:
-        return parse_safetensors(stream, path.stat().st_size, str(path))
+def _read_pickle(file: File) -> dict[str, Stored]:
+    path = file.download()
+    try:
+        with file.open():  # Only the zip format can be mapped.
+            state = torch.load(path, map_location="cpu", mmap=zipfile.is_zipfile(path), weights_only=True)
+    except (pickle.UnpicklingError, RuntimeError, EOFError, KeyError, IndexError) as error:
+        raise InputError(f"{file} is not a usable PyTorch checkpoint ({error}). Download it again.") from error
+    if not isinstance(state, dict):
+        raise InputError(f"{file} holds a {type(state).__name__}, not a state dict.")
+    # Training code also leaves such things as the step in them.
+    return {name: in_memory(tensor, file) for name, tensor in state.items() if isinstance(tensor, torch.Tensor)}
 
 
-def open_shards(paths: Iterable[str | os.PathLike[str]]) -> Checkpoint:
-    """The files that `save_pretrained` writes."""
-    files = [Path(path) for path in paths]
-    checkpoint = Checkpoint(str(files[0] if len(files) == 1 else files[0].parent))
-    for path in files:
-        if path.suffix == ".safetensors":
-            checkpoint.tensors |= read_safetensors(path)[0]
-        else:
-            mapped = torch.load(path, map_location="cpu", mmap=True, weights_only=True)
-            checkpoint.tensors |= {name: in_memory(tensor) for name, tensor in mapped.items()}
+def open_shards(files: list[File]) -> Checkpoint:
+    """The files that `save_pretrained` writes, downloaded if need be."""
+    name = str(files[0])
+    checkpoint = Checkpoint(name if len(files) == 1 else name.removesuffix(files[0].name)[:-1], files=files)
+    checkpoint.download()
+    for file in files:
+        checkpoint.tensors |= open_safetensors(file).tensors if file.suffix == ".safetensors" else _read_pickle(file)
     return checkpoint

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import torch
 
-from ..families import Family, Rule
-from ..patterns import unwrapped
+from ..errors import InputError
+from ..families import Family, Rule, unwrapped
 from .stored import Stored, joined
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -64,7 +64,7 @@ def to_model_names(tensors: Mapping[str, Stored], family: Family, shapes: Shapes
     def add(named: Iterable[tuple[str, Stored]]) -> None:
         for name, stored in named:
             if result.setdefault(name, stored) is not stored:
-                raise ValueError(f"holds {name} twice, under two names")
+                raise InputError(f"holds {name} twice, under two names")
 
     for rule in family.rules:
         for sources, targets in _instances(rule, rule.sources[0], list(remaining)):

@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
+from ..errors import InputError
 from .files import without_model_prefix
-from .stored import FP8, Stored
+from .stored import Stored
 
 _WEIGHT_SCALES = ("weight_scale", "scale_weight")
 # Input scales are calibrated per tensor; ours are computed per token as the layer runs.
@@ -18,8 +19,8 @@ _PLAIN_FP8 = "float8_e4m3fn"
 
 
 def fp8_tensors(tensors: dict[str, Stored], metadata: dict[str, str], file: str) -> dict[str, Stored]:
-    def refuse(layer: str, kind: str) -> ValueError:
-        return ValueError(
+    def refuse(layer: str, kind: str) -> InputError:
+        return InputError(
             f"{file} stores {layer} as {kind}, and only float8_e4m3fn with one scale per tensor or row is supported. "
             "Use an e4m3fn file of this model, or FP8Config() on the original checkpoint."
         )
@@ -47,7 +48,7 @@ def fp8_tensors(tensors: dict[str, Stored], metadata: dict[str, str], file: str)
             result[name] = stored
             continue
         elif layer in declared:
-            raise ValueError(f"{file} declares scaled FP8 but has no scale for {layer}. Use the original upload.")
+            raise InputError(f"{file} declares scaled FP8 but has no scale for {layer}. Use the original upload.")
         weight_only = all_weight_only or bool(declared.get(layer, {}).get("full_precision_matrix_mult"))
         result[name] = _with_scales(stored, scale, weight_only)
     return without_model_prefix(result)
@@ -71,7 +72,7 @@ def _with_scales(weight: Stored, scale: Stored | None, weight_only: bool) -> Sto
         return scales.expand(weight.rows)[start:stop].clone(memory_format=torch.contiguous_format)
 
     matrix = (weight.rows, math.prod(weight.shape[1:]))
-    return Stored(FP8, matrix, read_bytes, read_scales, weight_only).reshaped(weight.shape)
+    return Stored("FP8", matrix, read_bytes, read_scales, weight_only).reshaped(weight.shape)
 
 
 def _declared_layers(tensors: dict[str, Stored], metadata: dict[str, str], file: str) -> dict[str, dict[str, Any]]:
@@ -89,5 +90,5 @@ def _declared_layers(tensors: dict[str, Stored], metadata: dict[str, str], file:
             if name.endswith(".comfy_quant"):
                 layers[name.removesuffix(".comfy_quant")] = dict(json.loads(stored.read().numpy().tobytes()))
     except (ValueError, TypeError, AttributeError) as error:
-        raise ValueError(f"{file} has unreadable quantization metadata ({error}). Download it again.") from error
+        raise InputError(f"{file} has unreadable quantization metadata ({error}). Download it again.") from error
     return layers

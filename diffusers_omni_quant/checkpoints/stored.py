@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
+from typing import Any
 
 import torch
 
 from .. import ggml
-from ..kernels.fp8_decode import fp8_decode
-from ..layers.fp8 import FP8 as FP8
+from ..errors import InputError
+from ..formats import FORMATS, Payload
+from ..sources import File
 
 PLAIN_TYPES = {
     **ggml.FLOAT_TYPES,
@@ -35,7 +37,7 @@ RowReader = Callable[[int, int], torch.Tensor]
 @dataclass(frozen=True)
 class Stored:
     format: str
-    """A key of `PLAIN_TYPES`, a GGML block type, or "FP8" for E4M3 bytes that have scales."""
+    """A key of `PLAIN_TYPES`, or of `FORMATS` for a packed matrix."""
     shape: tuple[int, ...]
     read_rows: RowReader
     """Rows start to stop, in new memory: bytes for a packed matrix, values otherwise."""
@@ -55,6 +57,9 @@ class Stored:
         data = self.read_rows(0, self.rows)
         return data if self.packed else data.reshape(self.shape)
 
+    def payload(self, start: int, stop: int) -> Payload:
+        return Payload(self.read_rows(start, stop), self.read_scales(start, stop) if self.read_scales else None)
+
     def row_ranges(self, elements: int) -> Iterator[tuple[int, int]]:
         step = max(1, elements // max(1, math.prod(self.shape[1:])))
         return ((start, min(start + step, self.rows)) for start in range(0, self.rows, step))
@@ -62,13 +67,8 @@ class Stored:
     def unpacked(self) -> Stored:
         if not self.packed:
             return self
-
-        def read_rows(start: int, stop: int) -> torch.Tensor:
-            if self.read_scales is not None:
-                return fp8_decode(self.read_rows(start, stop), self.read_scales(start, stop), torch.float32)
-            return ggml.decode(self.read_rows(start, stop), self.format, torch.float32)
-
-        return Stored("F32", self.shape, read_rows)
+        decode = FORMATS[self.format].decode
+        return Stored("F32", self.shape, lambda start, stop: decode(self.payload(start, stop), torch.float32))
 
     def select(self, index: torch.Tensor) -> Stored:
         """The rows that `index` lists, in its order."""
@@ -101,12 +101,18 @@ class Checkpoint:
     name: str
     """The file, for error messages."""
     tensors: dict[str, Stored] = field(default_factory=dict)
+    metadata: dict[str, Any] = field(default_factory=dict)
+    files: list[File] = field(default_factory=list)
+
+    def download(self) -> None:
+        for file in self.files:
+            file.download()
 
 
-def in_file(path: Path, offset: int, format: str, shape: tuple[int, ...]) -> Stored:
+def in_file(file: File, offset: int, format: str, shape: tuple[int, ...]) -> Stored:
     # The file's size bounds the rows of every tensor but an empty one.
     if 0 in shape and max(shape) > _MAX_SIDE_OF_EMPTY:
-        raise ValueError(f"{path} has a tensor of the absurd shape {shape}. Download it again.")
+        raise InputError(f"{file} has a tensor of the absurd shape {shape}. Download it again.")
     if format in PLAIN_TYPES:
         dtype, stored_shape = PLAIN_TYPES[format], shape
         row_bytes = math.prod(shape[1:]) * dtype.itemsize
@@ -116,17 +122,20 @@ def in_file(path: Path, offset: int, format: str, shape: tuple[int, ...]) -> Sto
     row_shape = shape[1:] if format in PLAIN_TYPES else (row_bytes,)
 
     def read_rows(start: int, stop: int) -> torch.Tensor:
-        data = ggml.read_bytes(path, offset + start * row_bytes, (stop - start) * row_bytes)
+        data = file.read(offset + start * row_bytes, (stop - start) * row_bytes)
         return data.view(dtype).view(stop - start, *row_shape)
 
     return Stored(format, stored_shape, read_rows).reshaped(shape)
 
 
-def in_memory(tensor: torch.Tensor) -> Stored:
+def in_memory(tensor: torch.Tensor, mapped_from: File | None = None) -> Stored:
     rows = torch.atleast_1d(tensor.detach())
-    return Stored(
-        TYPE_NAMES[tensor.dtype], tuple(tensor.shape), lambda start, stop: rows[start:stop].to("cpu", copy=True)
-    )
+
+    def read_rows(start: int, stop: int) -> torch.Tensor:
+        with contextlib.nullcontext() if mapped_from is None else mapped_from.open():  # Raises if it has changed.
+            return rows[start:stop].to("cpu", copy=True)
+
+    return Stored(TYPE_NAMES[tensor.dtype], tuple(tensor.shape), read_rows)
 
 
 def joined(parts: Sequence[Stored]) -> Stored:

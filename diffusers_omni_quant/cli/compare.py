@@ -12,6 +12,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from typing import Any
 
+from ..errors import InputError
 from ..quality import compare
 from ..quality.comparison import DATA_FILE, SHEET_FILE, Comparison
 from ..quality.pipelines import OFFLOAD_MODES
@@ -61,9 +62,9 @@ def _gate_failures(data: dict[str, Any], limit: float) -> Iterator[str]:
 def run(options: Namespace) -> int:
     prompts = options.prompt + (read_prompts(options.prompts_file) if options.prompts_file else [])
     if not prompts:
-        raise ValueError("Give --prompt or --prompts-file.")
+        raise InputError("Give --prompt or --prompts-file.")
     if not (specs := flags.specs(options)):
-        raise ValueError("Give at least one setting to compare with BF16, such as --quantization fp8.")
+        raise InputError("Give at least one setting to compare with BF16, such as --quantization fp8.")
     check_out(options)
     comparison = compare(
         options.model,

@@ -10,6 +10,7 @@ from __future__ import annotations
 import time
 from argparse import ArgumentParser, Namespace
 
+from ..errors import InputError
 from ..quality.pipelines import draw
 from ..report import report
 from . import options as flags
@@ -29,7 +30,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(options: Namespace) -> int:
     if options.out.suffix.lower() not in SUFFIXES:
-        raise ValueError(f"--out {options.out} must end in one of {', '.join(SUFFIXES)}.")
+        raise InputError(f"--out {options.out} must end in one of {', '.join(SUFFIXES)}.")
     check_writable(options.out, options.overwrite)
     pipe = flags.pipeline(options)
     start = time.perf_counter()

@@ -12,7 +12,8 @@ from typing import Any
 
 import torch
 
-from ..hosts.spec import Spec
+from ..errors import InputError
+from ..planning.spec import Spec
 from ..preview import describe_file, preview
 from ..quality.pipelines import check_sources
 from ..quality.tables import Table
@@ -56,7 +57,7 @@ def _show_plan(options: Namespace, spec: Spec) -> None:
 
 def _show_file(options: Namespace) -> None:
     if Path(options.target, "model_index.json").exists():
-        raise ValueError(f"{options.target} is a pipeline. Add the setting to plan, such as --quantization fp8.")
+        raise InputError(f"{options.target} is a pipeline. Add the setting to plan, such as --quantization fp8.")
     data = describe_file(options.target)
     family = data["family"] or "unknown family"
     summary = f"{data['file']}: {family}, {data['parameters']:,} parameters, {size_text(data['bytes'])}"

@@ -9,7 +9,8 @@ from typing import Any, NoReturn
 
 from diffusers import DiffusionPipeline
 
-from ..hosts.spec import Spec
+from ..errors import InputError
+from ..planning.spec import Spec
 from ..quality.metrics import SMALLEST_SIDE
 from ..quality.pipelines import OFFLOAD_MODES, SEED_LIMIT, load_pipeline, place
 from .output import MISTAKE
@@ -61,7 +62,7 @@ def add_quantization(parser: argparse.ArgumentParser, several: bool = False) -> 
     group.add_argument(
         "--quantization",
         metavar="SPEC",
-        help="fp8, gguf (with --gguf-model), a GGUF type such as Q4_K_M, or JSON",
+        help="int8, fp8, gguf (with --gguf-model), a GGUF type such as Q4_K_M, or JSON",
         **arity,
     )
     group.add_argument(
@@ -103,9 +104,9 @@ def specs(options: argparse.Namespace) -> list[Spec]:
     typed = options.specs or ([] if reference is None else ["gguf"])
     wants_file = [text.strip().lower() == "gguf" for text in typed]
     if reference is None and any(wants_file):
-        raise ValueError("--quantization gguf needs --gguf-model. To quantize at load, name a type such as Q4_K_M.")
+        raise InputError("--quantization gguf needs --gguf-model. To quantize at load, name a type such as Q4_K_M.")
     if reference is not None and not any(wants_file):
-        raise ValueError("--gguf-model goes with --quantization gguf. For a mix, put gguf_model in the JSON.")
+        raise InputError("--gguf-model goes with --quantization gguf. For a mix, put gguf_model in the JSON.")
     from_file = {"method": "gguf", "gguf_model": reference}
     return [from_file if wanted else text for text, wanted in zip(typed, wants_file, strict=True)]
 
@@ -113,7 +114,7 @@ def specs(options: argparse.Namespace) -> list[Spec]:
 def single_spec(options: argparse.Namespace) -> Spec | None:
     found = specs(options)
     if len(found) > 1:
-        raise ValueError("Give one quantization setting. JSON can set each component, and `compare` takes several.")
+        raise InputError("Give one quantization setting. JSON can set each component, and `compare` takes several.")
     return found[0] if found else None
 
 
@@ -124,7 +125,7 @@ def settings(options: argparse.Namespace) -> dict[str, Any]:
 
 def lora(options: argparse.Namespace) -> dict[str, Any]:
     if options.lora is None and options.lora_scale is not None:
-        raise ValueError("--lora-scale needs --lora.")
+        raise InputError("--lora-scale needs --lora.")
     return {"lora": options.lora, "lora_scale": 1.0 if options.lora_scale is None else options.lora_scale}
 
 

@@ -10,8 +10,9 @@ import tempfile
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+from ..errors import InputError
 from ..export import export_gguf
-from ..hosts.spec import Spec
+from ..planning.spec import Spec
 from ..quality.pipelines import load_pipeline
 from ..report import size_text
 from . import options as flags
@@ -25,8 +26,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def _export_file(model: str, spec: Spec, out: Path, overwrite: bool) -> int:
-    if not isinstance(spec, str) or spec.lstrip().lower().startswith(("{", "fp8")):
-        raise ValueError(
+    if not isinstance(spec, str) or spec.lstrip().lower().startswith(("{", "fp8", "int8")):
+        raise InputError(
             "A .gguf file takes a GGUF type, such as --quantization Q4_K_M. For other settings, name a folder."
         )
     check_writable(out, overwrite)
@@ -54,7 +55,7 @@ def _save_folder(model: str, spec: Spec, out: Path) -> int:
 
 def run(options: Namespace) -> int:
     if (spec := flags.single_spec(options)) is None:
-        raise ValueError("Give a setting, such as --quantization fp8 or --quantization Q4_K_M.")
+        raise InputError("Give a setting, such as --quantization fp8 or --quantization Q4_K_M.")
     if options.out.suffix.lower() == ".gguf":
         size = _export_file(options.model, spec, options.out, options.overwrite)
     else:

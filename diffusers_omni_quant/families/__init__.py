@@ -6,9 +6,9 @@ import importlib
 import pkgutil
 from collections.abc import Collection
 
-from .family import Family, Rule
+from .family import Family, Rule, unwrapped
 
-__all__ = ["FAMILIES", "Family", "Rule", "family_named", "family_of_tensors"]
+__all__ = ["FAMILIES", "Family", "Rule", "family_named", "family_of_tensors", "unwrapped"]
 
 FAMILIES: tuple[Family, ...] = tuple(
     module.FAMILY

@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, TypeVar
 
 Key = TypeVar("Key", bound=Sequence[str])
 Layout = Literal["rows", "swapped_halves", "interleaved_heads", "frames"]
+
+_WRAPPERS = re.compile(r"^((model|language_model)\.)+")
+
+
+def unwrapped(name: str) -> str:
+    """`name` without the wrappers around a decoder, which differ between classes, versions and checkpoints."""
+    return _WRAPPERS.sub("", name)
 
 
 @dataclass(frozen=True)
@@ -62,6 +70,8 @@ class Family:
     """A model tensor, and the release that each of its row counts belongs to."""
 
     # Text encoders only.
+    header_architectures: tuple[str, ...] = ()
+    """The values of `general.architecture` that its GGUF files have."""
     vision: tuple[str, ...] = ()
     """The modules that read images."""
     has_mmproj: bool = False

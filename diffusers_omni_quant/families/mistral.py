@@ -8,6 +8,7 @@ FAMILY = Family(
     models=("mistral3", "mistral"),
     markers=(("blk.0.ffn_gate.weight",),),
     rules=(*SHARED_RULES, *rules(QUERY_AND_KEY, *LAYER, layout="interleaved_heads")),
+    header_architectures=("llama", "mistral3"),
     surplus=(*SURPLUS, "tekken_model"),
     vision=("vision_tower", "multi_modal_projector"),
     may_lack_last_layers=True,

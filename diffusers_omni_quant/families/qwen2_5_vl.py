@@ -27,6 +27,7 @@ FAMILY = Family(
             "visual.blocks.#.",
         ),
     ),
+    header_architectures=("qwen2vl",),
     surplus=SURPLUS,
     exchanged=(("mlp.up_proj", "mlp.down_proj"),),
     vision=("visual",),

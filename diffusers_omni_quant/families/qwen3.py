@@ -11,6 +11,7 @@ FAMILY = Family(
         *SHARED_RULES,
         *rules({**QUERY_AND_KEY, "attn_q_norm": "self_attn.q_norm", "attn_k_norm": "self_attn.k_norm"}, *LAYER),
     ),
+    header_architectures=("qwen3",),
     surplus=SURPLUS,
     widths=("norm.weight", {2560: "Qwen3-4B", 4096: "Qwen3-8B"}),
     last_state_read={"Flux2Klein": 27, "ZImage": -2},

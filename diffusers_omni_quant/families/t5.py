@@ -22,5 +22,6 @@ FAMILY = Family(
             "encoder.block.#.layer.",
         ),
     ),
+    header_architectures=("t5encoder", "t5"),
     surplus=("^dec", "^decoder", "^output", "lm_head", "spiece_model"),
 )

@@ -6,16 +6,14 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from transformers.activations import SiLUActivation
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from ..kernels import joint_gemm
-from ..kernels.activate import activate, quantize_tokens
 from ..kernels.rope import norm_rope
-from ..layers.linear import joint_product
+from ..private import private
 from .guard import Fusion
-from .projection import Projection
 from .steps import activate_project, head_size_obstacle, norm_project, project
+
+_SILU = (torch.nn.SiLU, private("transformers.activations", "SiLUActivation", "fused decoder layers"))
+_ATTENTIONS = private("transformers.modeling_utils", "ALL_ATTENTION_FUNCTIONS", "fused decoder layers")
 
 
 class _RMSNorm(NamedTuple):
@@ -27,16 +25,10 @@ def _norm_project(x: torch.Tensor, norm: Any, *layers: torch.nn.Module) -> Seque
     return norm_project(x, _RMSNorm(norm.weight, norm.variance_epsilon), None, None, *layers)
 
 
-def _project_out(layer: torch.nn.Module, x: torch.Tensor, up: torch.Tensor | None = None) -> torch.Tensor:
-    """`layer(x)`, or `layer(silu(x) * up)`. An encoder waits for the host, so even a lone product avoids cuBLAS."""
-    if joint_gemm.suits(x, 1, x.dtype) and (projection := Projection(layer, x.device)).takes_fp8:
-        values, scales = quantize_tokens(x) if up is None else activate(x, up, None, False, True)
-        return joint_product([projection.layer], values, scales)[0]
-    return project(x, layer)[0] if up is None else activate_project(layer, x, up)
-
-
 def _obstacle(attn: Any, activation: torch.nn.Module, implementation: str | None, kwargs: dict[str, Any]) -> str | None:
-    if type(activation) not in (SiLUActivation, torch.nn.SiLU):
+    if _ATTENTIONS is None:
+        return "this transformers has no table of attention functions"
+    if type(activation) not in _SILU:
         return f"the activation is {type(activation).__name__}"
     if implementation in (None, "eager") or kwargs.get("output_attentions", attn.config.output_attentions):
         return "eager attention, or attention weights are asked for"
@@ -80,13 +72,13 @@ def layer_forward(
         key, value = cache.update(key, value, attn.layer_idx, kwargs=kwargs)
     elif past_key_values is not None:
         key, value = past_key_values.update(key, value, attn.layer_idx)
-    attended, _ = ALL_ATTENTION_FUNCTIONS[implementation](
+    attended, _ = _ATTENTIONS[implementation](
         attn, query, key, value, attention_mask, dropout=0.0, scaling=attn.scaling, sliding_window=window, **kwargs
     )
-    x = x + _project_out(attn.o_proj, attended.reshape(*x.shape[:2], -1))
+    x = x + project(attended.reshape(*x.shape[:2], -1), attn.o_proj)[0]
 
     gate, up = _norm_project(x, layer.post_attention_layernorm, mlp.gate_proj, mlp.up_proj)
-    return x + _project_out(mlp.down_proj, gate, up)
+    return x + activate_project(mlp.down_proj, gate, up)
 
 
 def _fusion(family: str, *fingerprints: str) -> Fusion:

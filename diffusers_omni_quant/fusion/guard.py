@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -109,11 +108,8 @@ class FusedForward:
         x = args[0] if args else kwargs["hidden_states"] if "hidden_states" in kwargs else kwargs["x"]
         if self.obstacle(x.device):
             return type(block).forward(block, *args, **kwargs)
-        eager = not torch.compiler.is_compiling()
-        # Gradients are off, yet autograd would track every view. `inference_mode` would make the output read-only.
-        with torch._C._AutoDispatchBelowADInplaceOrView() if eager else contextlib.nullcontext():
-            result = _call_obstacle(x) or self.fusion.forward(block, *args, **kwargs)
-        if eager:
+        result = _call_obstacle(x) or self.fusion.forward(block, *args, **kwargs)
+        if not torch.compiler.is_compiling():
             self.last_call_obstacle = result if isinstance(result, str) else None
         return type(block).forward(block, *args, **kwargs) if isinstance(result, str) else result
 

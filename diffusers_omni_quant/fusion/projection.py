@@ -10,10 +10,12 @@ from accelerate.hooks import AlignDevicesHook
 from torch import nn
 from torch.nn import functional
 
-from ..layers import Activations, FP8Linear, GGUFLinear, LowRank
+from ..kernels.rows import UNQUANTIZED
+from ..layers import LowRank, QuantizedLinear
 from ..layers.linear import add_low_rank
+from ..products import Activations
 
-_PLAIN = (FP8Linear, GGUFLinear, nn.Linear)
+_PLAIN = (QuantizedLinear, nn.Linear)
 
 
 def is_hooked(module: Any, device: torch.device | None = None) -> bool:
@@ -88,12 +90,11 @@ class Projection:
         self.layer, self.is_dense = module, type(module) is nn.Linear
         if not self.is_dense:
             self.terms += module.low_rank
-        # Whether the kernel before it may write FP8 alone: adapters read the unquantized activations.
-        self.takes_fp8 = not self.is_dense and not self.terms and module.runs_fp8(device)
+        self._code = UNQUANTIZED if self.is_dense else module.code_on(device)
+        # What the kernel before it may write: adapters read the activations unrotated and unrounded.
+        self.takes = UNQUANTIZED if self.terms else self._code
 
     def __call__(self, x: Activations) -> torch.Tensor:
         layer = self.layer
-        if self.takes_fp8:
-            return layer.fp8_product(x, layer._parameters["bias"])
-        out = functional.linear(x.dense, layer.weight, layer.bias) if self.is_dense else layer.product(x, layer.bias)
-        return add_low_rank(out, x.dense, self.terms)
+        out = functional.linear(x.values, layer.weight, layer.bias) if self.is_dense else layer.multiply(x, self._code)
+        return add_low_rank(out, x.values, self.terms)

@@ -6,17 +6,20 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from diffusers.models.attention_dispatch import dispatch_attention_fn
 from torch import nn
 
-from ..kernels import joint_gemm
 from ..kernels.activate import activate
 from ..kernels.norm import norm_modulate
 from ..kernels.residual import gated_residual
 from ..kernels.rope import norm_rope
-from ..layers import Activations
-from ..layers.linear import joint_product
+from ..kernels.rows import UNQUANTIZED
+from ..private import private
+from ..products import Activations
 from .projection import Projection
+
+dispatch_attention_fn = private(
+    "diffusers.models.attention_dispatch", "dispatch_attention_fn", "fused diffusers blocks"
+)
 
 
 class Stream(NamedTuple):
@@ -41,12 +44,9 @@ def norm_project(
 ) -> Sequence[torch.Tensor]:
     """Each layer applied to `norm(x) * (1 + scale) + shift`. `norm` is a LayerNorm with no bias, or an RMSNorm."""
     projections = [Projection(layer, x.device) for layer in layers]
-    quantize = all(projection.takes_fp8 for projection in projections)
-    values, scales = norm_modulate(x, norm.weight, scale, shift, norm.eps, isinstance(norm, nn.LayerNorm), quantize)
-    # A lone product stays with cuBLAS here: the blocks that have one keep the GPU busy.
-    if quantize and len(layers) > 1 and joint_gemm.suits(values, len(layers), x.dtype):
-        return joint_product([projection.layer for projection in projections], values, scales)
-    activations = Activations(values, scales if quantize else None, x.dtype)
+    code = projections[0].takes if all(each.takes == projections[0].takes for each in projections) else UNQUANTIZED
+    values, scales = norm_modulate(x, norm.weight, scale, shift, norm.eps, isinstance(norm, nn.LayerNorm), *code)
+    activations = Activations(values, scales, code, x.dtype)
     return [projection(activations) for projection in projections]
 
 
@@ -55,8 +55,8 @@ def activate_project(
 ) -> torch.Tensor:
     """`layer(cat(plain, activation(gate) * up))`, where the activation is SiLU or GELU."""
     projection = Projection(layer, gate.device)
-    values, scales = activate(gate, up, plain, gelu, projection.takes_fp8)
-    return projection(Activations(values, scales if projection.takes_fp8 else None, gate.dtype))
+    values, scales = activate(gate, up, plain, gelu, *projection.takes)
+    return projection(Activations(values, scales, projection.takes, gate.dtype))
 
 
 def add_gated(x: torch.Tensor, update: torch.Tensor, gate: torch.Tensor | None, clip: bool = False) -> torch.Tensor:
@@ -65,6 +65,8 @@ def add_gated(x: torch.Tensor, update: torch.Tensor, gate: torch.Tensor | None, 
 
 
 def head_obstacle(query_norm: Any) -> str | None:
+    if dispatch_attention_fn is None:
+        return "this diffusers has no attention dispatcher"
     if query_norm is None or query_norm.weight is None:
         return "attention has no query norm"
     return head_size_obstacle(query_norm.weight.shape[0])

@@ -1,11 +1,11 @@
 """GGML block formats and the GGUF container. Types are named by plain strings, such as "Q4_K"."""
 
 from .block_format import BlockFormat
-from .decoding import decode, decode_obstacle, decode_to_fp8
+from .decoding import decode, decode_obstacle, decode_to_operand, has_finite_scales
 from .encoding import ENCODABLE, encode
 from .formats import FLOAT_TYPES, FORMATS, row_bytes
 from .header import Header, TensorInfo, describe_other_file, parse_header
-from .reader import merge_headers, part_names, read_bytes, read_header
+from .reader import merge_headers, part_names, read_bytes
 from .recipes import RECIPES, file_type, fitting_type, type_for
 from .writer import PendingTensor, write_file
 
@@ -20,16 +20,16 @@ __all__ = [
     "TensorInfo",
     "decode",
     "decode_obstacle",
-    "decode_to_fp8",
+    "decode_to_operand",
     "describe_other_file",
     "encode",
     "file_type",
     "fitting_type",
+    "has_finite_scales",
     "merge_headers",
     "parse_header",
     "part_names",
     "read_bytes",
-    "read_header",
     "row_bytes",
     "type_for",
     "write_file",

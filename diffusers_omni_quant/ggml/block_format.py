@@ -25,6 +25,8 @@ class BlockFormat:
     """How many adjacent weights `decode_run` can decode in one call."""
     table: Callable[[], np.ndarray] | None = None
     """Makes the lookup table that `decode_run` is given, for types that have one."""
+    halves: tuple[int, ...] | None = (0,)
+    """Where a block keeps its float16 scales, in bytes. None if it keeps its scales in another form."""
 
     @cached_property
     def block_size(self) -> int:

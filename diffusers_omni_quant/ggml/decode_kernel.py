@@ -16,11 +16,13 @@ from typing import Any
 import torch
 
 from ..kernels.launcher import Launcher
+from ..kernels.rotation import rotate
+from ..kernels.rows import round_to
 from ..kernels.runtime import jit, tl
 from .bits import table_on
 from .block_format import BlockFormat
 
-TILE = 4096  # Weights per program, unless the output is FP8.
+TILE = 4096  # Weights per program, unless the output has 8 bits.
 NUM_WARPS = 4
 
 
@@ -32,6 +34,7 @@ def decode_kernel(
     row_scale: tl.tensor,
     blocks: tl.tensor,
     blocks_per_row: tl.tensor,
+    ROTATION: tl.constexpr,
     DECODE_RUN: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     BLOCK_BYTES: tl.constexpr,
@@ -45,15 +48,15 @@ def decode_kernel(
     values = DECODE_RUN(packed + source.to(tl.int64) * BLOCK_BYTES, position % BLOCK_SIZE, table, WIDTH)
     target = out + tl.program_id(0).to(tl.int64) * TILE + position
     if row_scale is not None:
-        values *= tl.div_rn(1.0, tl.load(row_scale + source // blocks_per_row.to(tl.uint32)))
-    tl.store(target + tl.arange(0, WIDTH)[None, :], values.to(out.dtype.element_ty), mask=block < blocks)
+        values = rotate(values, ROTATION) * tl.div_rn(1.0, tl.load(row_scale + source // blocks_per_row.to(tl.uint32)))
+    tl.store(target + tl.arange(0, WIDTH)[None, :], round_to(values, out.dtype.element_ty), mask=block < blocks)
 
 
 _launcher = Launcher(decode_kernel)
 
 
 def constants(layout: BlockFormat, dtype: torch.dtype, tile: int, num_warps: int) -> tuple[Any, ...]:
-    """The kernel's compile-time arguments, of which the tile is the last."""
+    """The kernel's last compile-time arguments, of which the tile is the last."""
     if dtype.itemsize > 1:
         return layout.decode_run, layout.block_size, layout.block_bytes, 8, tile
     # One run per thread. With two, Triton converts a weight of each as an FP8 pair and takes the pair apart again,
@@ -72,10 +75,11 @@ def launch(
     layout: BlockFormat,
     out: torch.Tensor,
     row_scale: torch.Tensor | None = None,
+    rotation: int = 1,
     tile: int = TILE,
     num_warps: int = NUM_WARPS,
 ) -> torch.Tensor:
-    """Decode into the contiguous matrix `out`, dividing each row by its scale if there are scales."""
+    """Decode into the contiguous matrix `out`, rotating each row and dividing it by its scale if there is one."""
     weights = out.numel()
     if weights:
         if packed.data_ptr() % 16 or not packed.is_contiguous():
@@ -90,6 +94,7 @@ def launch(
             None if row_scale is None else row_scale.contiguous(),
             weights // layout.block_size,
             out.shape[1] // layout.block_size,
+            rotation,
             *fixed,
         )
     return out

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 import torch
-from torch._subclasses.fake_tensor import is_fake
 
-from ..kernels.rows import FP8_MAX
+from ..kernels.rotation import rotated
+from ..kernels.rows import rounded
 from ..kernels.runtime import Operation
 from .block_format import BlockFormat
 from .decode_kernel import launch
@@ -31,18 +31,20 @@ def _allocate(packed: torch.Tensor, layout: BlockFormat, dtype: torch.dtype) -> 
     return packed.new_empty((rows, row_bytes // layout.block_bytes * layout.block_size), dtype=dtype)
 
 
-def _allocate_fp8(packed: torch.Tensor, layout: BlockFormat, row_scale: torch.Tensor) -> torch.Tensor:
+def _allocate_operand(
+    packed: torch.Tensor, layout: BlockFormat, row_scale: torch.Tensor, dtype: torch.dtype
+) -> torch.Tensor:
     if row_scale.dtype != torch.float32 or row_scale.shape != packed.shape[:1]:
         raise ValueError(
             f"Expected one float32 scale for each of {len(packed)} rows, "
             f"not {row_scale.dtype} of shape {tuple(row_scale.shape)}."
         )
-    return _allocate(packed, layout, torch.float8_e4m3fn)
+    return _allocate(packed, layout, dtype)
 
 
 def _chunks(packed: torch.Tensor, layout: BlockFormat, out: torch.Tensor) -> Iterator[tuple[slice, torch.Tensor]]:
-    """A few rows at a time, with their float32 values. Nothing, where `out` has no values to fill in."""
-    if out.is_meta or is_fake(out) or out.numel() == 0:
+    """A few rows at a time, with their float32 values. Nothing for an empty, meta or fake `out`."""
+    if out.untyped_storage().device.type == "meta" or out.numel() == 0:
         return
     step = max(1, (CPU_CHUNK if out.is_cpu else ACCELERATOR_CHUNK) // out.shape[1])
     for start in range(0, len(out), step):
@@ -59,12 +61,14 @@ def _decode_reference(packed: torch.Tensor, ggml_type: str, dtype: torch.dtype) 
     return out
 
 
-def _decode_to_fp8_reference(packed: torch.Tensor, ggml_type: str, row_scale: torch.Tensor) -> torch.Tensor:
-    """uint8 `[rows, row_bytes]` to E4M3 `[rows, columns]`, which times `row_scale` gives the weights."""
+def _decode_to_operand_reference(
+    packed: torch.Tensor, ggml_type: str, row_scale: torch.Tensor, dtype: torch.dtype, rotation: int
+) -> torch.Tensor:
+    """uint8 `[rows, row_bytes]` to E4M3 or INT8 `[rows, columns]`, which times `row_scale` gives the rotated rows."""
     layout = format_named(ggml_type)
-    out = _allocate_fp8(packed, layout, row_scale)
+    out = _allocate_operand(packed, layout, row_scale, dtype)
     for rows, values in _chunks(packed, layout, out):
-        out[rows] = values.mul_(row_scale[rows, None].reciprocal()).clamp_(-FP8_MAX, FP8_MAX)
+        out[rows] = rounded(rotated(values, rotation), row_scale[rows, None], dtype)
     return out
 
 
@@ -75,13 +79,18 @@ def _decode_kernel(packed: torch.Tensor, ggml_type: str, dtype: torch.dtype) -> 
     return launch(packed, layout, _allocate(packed, layout, dtype))
 
 
-def _decode_to_fp8_kernel(packed: torch.Tensor, ggml_type: str, row_scale: torch.Tensor) -> torch.Tensor:
+def _decode_to_operand_kernel(
+    packed: torch.Tensor, ggml_type: str, row_scale: torch.Tensor, dtype: torch.dtype, rotation: int
+) -> torch.Tensor:
     layout = format_named(ggml_type)
     if layout.decode_run is None:
-        return _decode_to_fp8_reference(packed, ggml_type, row_scale)
-    out = launch(packed, layout, _allocate_fp8(packed, layout, row_scale), row_scale)
-    if (ggml_type, out.device) not in _checked and out.numel():
-        _check_first_rows(out, _decode_to_fp8_reference(packed[:_CHECKED_ROWS], ggml_type, row_scale[:_CHECKED_ROWS]))
+        return _decode_to_operand_reference(packed, ggml_type, row_scale, dtype, rotation)
+    out = launch(packed, layout, _allocate_operand(packed, layout, row_scale, dtype), row_scale, rotation)
+    if dtype.is_floating_point and (ggml_type, out.device) not in _checked and out.numel():
+        first = slice(_CHECKED_ROWS)
+        _check_first_rows(
+            out, _decode_to_operand_reference(packed[first], ggml_type, row_scale[first], dtype, rotation)
+        )
         _checked.add((ggml_type, out.device))
     return out
 
@@ -93,12 +102,22 @@ def _check_first_rows(out: torch.Tensor, expected: torch.Tensor) -> None:
         raise RuntimeError("its output differs from the torch decoder's")
 
 
-decode = Operation("ggml_decode", _decode_reference, _decode_kernel)
-decode_to_fp8 = Operation("ggml_decode_to_fp8", _decode_to_fp8_reference, _decode_to_fp8_kernel)
+decode = Operation("ggml_decode", _decode_reference, _decode_kernel, by_type=True)
+decode_to_operand = Operation("ggml_operand", _decode_to_operand_reference, _decode_to_operand_kernel, by_type=True)
 
 
-def decode_obstacle(ggml_type: str, device: torch.device | str, to_fp8: bool = False) -> str | None:
+def decode_obstacle(ggml_type: str, device: torch.device | str, to_operand: bool = False) -> str | None:
     """Why the torch decoder runs for this type on `device`, or None if a Triton kernel does."""
-    if obstacle := (decode_to_fp8 if to_fp8 else decode).obstacle(torch.device(device)):
+    if obstacle := (decode_to_operand if to_operand else decode).obstacle(torch.device(device), ggml_type):
         return obstacle
     return f"no Triton decoder for {ggml_type}" if format_named(ggml_type).decode_run is None else None
+
+
+def has_finite_scales(packed: torch.Tensor, ggml_type: str) -> bool:
+    layout = format_named(ggml_type)
+    if layout.halves is None:
+        step = max(1, CPU_CHUNK // max(1, packed.shape[1]))
+        return all(bool(decode(rows, ggml_type, torch.float32).isfinite().all()) for rows in packed.split(step))
+    blocks = packed.reshape(-1, layout.block_bytes)
+    # A float16 is infinite or NaN if the five exponent bits of its second byte are set.
+    return not any(bool((blocks[:, start + 1] & 0x7C).eq(0x7C).any()) for start in layout.halves)

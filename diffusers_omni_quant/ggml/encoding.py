@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 
+from ..errors import InputError
 from .formats import FORMATS, row_bytes
 
 ENCODABLE = tuple(name for name, layout in FORMATS.items() if layout.encode is not None)
@@ -32,5 +33,5 @@ def encode(weight: torch.Tensor, ggml_type: str) -> torch.Tensor:
         finite &= blocks.isfinite().all()
         target.view(-1, layout.block_bytes).copy_(layout.encode(blocks))
     if not finite:  # Asked last, because reading it waits for the device.
-        raise ValueError("The weight holds NaN or infinite values, which no block type can store.")
+        raise InputError("The weight holds NaN or infinite values, which no block type can store.")
     return packed

@@ -14,6 +14,7 @@ from typing import Any, BinaryIO
 
 import gguf
 
+from ..errors import InputError
 from .formats import FLOAT_TYPES, FORMATS, tensor_bytes
 
 MAX_HEADER_BYTES = 128 * 2**20
@@ -111,13 +112,13 @@ class _Parser:
     def check_signature(self) -> None:
         start = self.take(min(self.size, 64))
         if not start or not b"GGUF".startswith(start[:4]):
-            raise ValueError(f"{self.name} is not a GGUF file: {describe_other_file(start)}")
+            raise InputError(f"{self.name} is not a GGUF file: {describe_other_file(start)}")
         self.position = 0
         _, version = self.numbers("I", 2)
         if version in (2 << 24, 3 << 24):
-            raise ValueError(f"{self.name} is a big-endian GGUF file. Convert it with `gguf-convert-endian`.")
+            raise InputError(f"{self.name} is a big-endian GGUF file. Convert it with `gguf-convert-endian`.")
         if version not in (2, 3):
-            raise ValueError(f"{self.name} has GGUF version {version}. Use a file of version 2 or 3.")
+            raise InputError(f"{self.name} has GGUF version {version}. Use a file of version 2 or 3.")
 
     def check_extents(self, tensors: list[TensorInfo]) -> None:
         tensors.sort(key=lambda tensor: tensor.offset)
@@ -137,7 +138,7 @@ class _Parser:
         type_id = self.number("I")
         ggml_type = _TYPE_NAMES.get(type_id, f"number {type_id}")
         if ggml_type not in FORMATS and ggml_type not in FLOAT_TYPES:
-            raise ValueError(
+            raise InputError(
                 f"{self.name} stores tensor {name!r} in an unknown or unsupported type, {ggml_type}. "
                 "Use another quantization of the model, such as Q4_K_M or Q8_0."
             )
@@ -231,8 +232,8 @@ class _Parser:
         if claimed > limit:
             raise self.damaged(f"it claims {claimed:,} {what}, and the limit is {limit:,}")
 
-    def damaged(self, cause: str) -> ValueError:
-        return ValueError(f"{self.name} is damaged: {cause}. {_DOWNLOAD_AGAIN}")
+    def damaged(self, cause: str) -> InputError:
+        return InputError(f"{self.name} is damaged: {cause}. {_DOWNLOAD_AGAIN}")
 
-    def cut_off(self, need: str) -> ValueError:
-        return ValueError(f"{self.name} is cut off: it has {self.size:,} bytes, and {need}. {_DOWNLOAD_AGAIN}")
+    def cut_off(self, need: str) -> InputError:
+        return InputError(f"{self.name} is cut off: it has {self.size:,} bytes, and {need}. {_DOWNLOAD_AGAIN}")

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..loader import packed_layers
+from ..layers import packed_layers
 
 _DEFAULT_RECOMPILE_LIMIT = 8
 
@@ -18,7 +18,7 @@ def allow_a_graph_per_kind(model: Any) -> None:
     limit Dynamo raises, or runs the remaining blocks uncompiled. It has no setting but the global one.
     """
     kinds = {
-        (type(block), *((layer.format, layer.scale is None, name) for name, layer in packed_layers(block).items()))
+        (type(block), *((layer.format, layer.code, name) for name, layer in packed_layers(block).items()))
         for block in model.modules()
         if type(block).__name__ in model._repeated_blocks
     }

@@ -5,33 +5,33 @@ from __future__ import annotations
 import contextlib
 import importlib
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import diffusers
 from transformers import PreTrainedModel
 
-from ..blueprint import Blueprint
-from ..checkpoints.stored import Checkpoint
-from ..patterns import split_component, suggest, user_pattern_matches
-from ..plan import check_patterns, patternable_layers
-from . import diffusers_host, transformers_host
-from .configs import BaseConfig, FP8Config, GGUFConfig, Method
-from .planning import make_plan, open_source
-from .spec import PipelineSpec, component_config
-
-BACKENDS: dict[str, Any] = {Method.FP8.value: FP8Config, Method.GGUF.value: GGUFConfig}
-
-
-@dataclass
-class Component:
-    model_class: Any
-    config: BaseConfig
-    blueprint: Blueprint
+from ..errors import InputError
+from ..loading.load import Load
+from ..loading.opening import Weights
+from ..planning.blueprint import Blueprint
+from ..planning.configs import CONFIGS, BaseConfig
+from ..planning.patterns import split_component, suggest, user_pattern_matches
+from ..planning.planner import check_patterns
+from ..planning.spec import PipelineSpec, component_config
+from .diffusers import models as diffusers_models
+from .transformers import models as transformers_models
 
 
-def host_of(model_class: type) -> Any:
-    return transformers_host if issubclass(model_class, PreTrainedModel) else diffusers_host
+class Place(NamedTuple):
+    """The arguments of a component's own `from_pretrained`."""
+
+    location: Any
+    kwargs: dict[str, Any]
+
+
+def build(model_class: type, place: Place, config: BaseConfig | None = None) -> tuple[Blueprint, Weights]:
+    host = transformers_models if issubclass(model_class, PreTrainedModel) else diffusers_models
+    return host.build(model_class, place.location, config, place.kwargs)
 
 
 def is_ours(settings: Any) -> bool:
@@ -40,7 +40,7 @@ def is_ours(settings: Any) -> bool:
     named = (settings.quant_mapping or {}).values()
     return (
         isinstance(settings, PipelineSpec)
-        or settings.quant_backend in BACKENDS
+        or settings.quant_backend in CONFIGS
         or any(isinstance(c, BaseConfig) for c in named)
     )
 
@@ -77,49 +77,49 @@ def assign(settings: Any, models: Collection[str], passed: Collection[str] = ())
     left_alone = getattr(settings, "left_alone", ())
     for name in (*named, *left_alone):
         if name not in models:
-            raise ValueError(f"The pipeline has no model named {name!r}. {suggest(name, models)}")
+            raise InputError(f"The pipeline has no model named {name!r}. {suggest(name, models)}")
         if name in passed and name in named:
-            raise ValueError(
+            raise InputError(
                 f"{name} is both passed in ready-made and given a quantization config. Drop one of the two."
             )
     others = (name for name in models if _is_default(name) and name not in (*named, *left_alone, *passed))
     assigned = {name: config for name, config in named.items() if isinstance(config, BaseConfig)}
     assigned |= dict.fromkeys(others, default) if default is not None else {}
     if not assigned:
-        raise ValueError(f"The quantization config applies to no component. Name one of {', '.join(models)}.")
+        raise InputError(f"The quantization config applies to no component. Name one of {', '.join(models)}.")
     return assigned
 
 
-def rehearse(component: Component, kwargs: Mapping[str, Any], pipeline: str) -> Checkpoint | None:
-    """Raise every mistake that a header can show, before any long read. Returns the file that the config names."""
-    source = open_source(component.config, component.blueprint.family, kwargs)
-    make_plan(component.config, component.blueprint, source, pipeline)
-    return source
+def plan_loads(
+    configs: Mapping[str, BaseConfig], classes: Mapping[str, type], places: Mapping[str, Place], pipeline: str
+) -> dict[str, Load]:
+    """Build and plan each component, so that every mistake that configs and headers can show precedes any long read."""
+    built = {name: build(classes[name], places[name], config) for name, config in configs.items()}
+    narrowed = _share_out_patterns(configs, {name: blueprint for name, (blueprint, _) in built.items()})
+    return {name: Load(narrowed[name], *built[name], pipeline) for name in configs}
 
 
-def prepare(
-    configs: Mapping[str, BaseConfig], classes: Mapping[str, type], places: Mapping[str, tuple[Any, dict[str, Any]]]
-) -> dict[str, Component]:
-    """Build each component without weights, and give it those patterns of a shared config that are meant for it."""
-    components, layers = {}, {}
+def _share_out_patterns(
+    configs: Mapping[str, BaseConfig], blueprints: Mapping[str, Blueprint]
+) -> dict[str, BaseConfig]:
+    """Give each component those patterns of a shared config that are meant for it."""
+    narrowed = {}
     for name, config in configs.items():
-        host, (location, kwargs) = host_of(classes[name]), places[name]
-        blueprint = host.blueprint_of(host.empty_model(classes[name], location, config, kwargs))
-        layers[name] = patternable_layers(blueprint)
         own = [
             pattern
             for pattern in config.patterns
             if split_component(pattern)[0] in (None, name)
-            and any(user_pattern_matches(pattern, layer) for layer in layers[name])
+            and any(user_pattern_matches(pattern, layer) for layer in blueprints[name].layers)
         ]
-        components[name] = Component(classes[name], config.with_patterns(own), blueprint)
+        narrowed[name] = config.with_patterns(own)
 
     for config in configs.values():
         sharers = [name for name in configs if configs[name] is config]
         for pattern in config.patterns:
-            if not any(pattern in components[name].config.patterns for name in sharers):
+            if not any(pattern in narrowed[name].patterns for name in sharers):
                 meant = [name for name in sharers if split_component(pattern)[0] in (None, name)]
                 if not meant:
-                    raise ValueError(f"The pattern {pattern!r} names a component that its config does not apply to.")
-                check_patterns([pattern], [layer for name in meant for layer in layers[name]], " or ".join(meant))
-    return components
+                    raise InputError(f"The pattern {pattern!r} names a component that its config does not apply to.")
+                layers = [layer for name in meant for layer in blueprints[name].layers]
+                check_patterns([pattern], layers, " or ".join(meant))
+    return narrowed

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from accelerate.utils import align_module_device
 
+from ..errors import InputError
 from ..layers import LowRank
 
 
@@ -23,16 +24,16 @@ def merge(lora: Any, safe_merge: bool = False, adapter_names: list[str] | None =
         if name not in lora.lora_A:
             continue
         if name in lora.lora_variant:
-            raise ValueError(
+            raise InputError(
                 f"The adapter {name!r} is not plain LoRA, and cannot be fused into a quantized layer. Leave it unfused."
             )
         scaling = float(lora.scaling[name])
         term = LowRank(_values(lora.lora_A[name], "weight"), _values(lora.lora_B[name], "weight") * scaling)
         if safe_merge and not (term.down.isfinite().all() and term.up.isfinite().all()):
-            raise ValueError(f"The adapter {name!r} has values that are not finite, and was not fused.")
+            raise InputError(f"The adapter {name!r} has values that are not finite, and was not fused.")
         if lora.lora_bias[name]:
             if base.bias is None or base.bias.is_meta:
-                raise ValueError(f"The adapter {name!r} has a bias, and the layer has none in memory to fuse it into.")
+                raise InputError(f"The adapter {name!r} has a bias, and the layer has none in memory to fuse it into.")
             lora.__dict__.setdefault("_biases_before", {})[name] = base.bias.detach().clone()
             base.bias.data += _values(lora.lora_B[name], "bias").to(base.bias) * scaling
         base.low_rank.append(term)

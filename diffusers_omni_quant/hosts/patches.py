@@ -14,20 +14,27 @@ from typing import Any
 
 import diffusers
 import transformers
-from diffusers.hooks import group_offloading
 from diffusers.quantizers import auto as diffusers_registry
 from torch import nn
 from transformers.quantizers import auto as transformers_registry
 
+from ..errors import InputError
 from ..layers import QuantizedLinear
-from . import compiling, diffusers_host, lora, modular, offloading, pipelines, saving, transformers_host
+from ..planning.configs import CONFIGS, BaseConfig
+from ..private import private
+from . import compiling, lora, saving
 from .components import is_ours
-from .configs import BaseConfig, FP8Config, GGUFConfig, Method
-from .transformers_quantizer import OmniTransformersQuantizer
+from .diffusers import models as diffusers_models
+from .diffusers import modular, offloading, pipelines
+from .diffusers.quantizer import OmniDiffusersQuantizer
+from .transformers import models as transformers_models
+from .transformers.quantizer import OmniTransformersQuantizer
 
 
-def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+def _wrap(owner: Any, name: str, wrapper: Callable[..., Any], feature: str = "") -> None:
     """Replace a method with `wrapper(original, self_or_class, ...)`. A second import replaces the first one's."""
+    if owner is None or private(owner, name, feature or f"its support for {name}") is None:
+        return
     member = inspect.getattr_static(owner, name)
     function = getattr(member, "__func__", member)
     original = function.original if vars(function).get("wrapped_by") is function else function
@@ -53,13 +60,13 @@ def _loading_with(load: Callable[..., Any], applies: Callable[[Any], bool]) -> C
 
 def _is_model_config(config: Any) -> bool:
     if is_ours(config):
-        raise ValueError("A single model takes FP8Config or GGUFConfig; this config is a whole pipeline's.")
+        raise InputError("A single model takes FP8Config, INT8Config or GGUFConfig; this config is a whole pipeline's.")
     return isinstance(config, BaseConfig)
 
 
 def _is_pipeline_config(config: Any) -> bool:
     if isinstance(config, BaseConfig):
-        raise ValueError("A pipeline takes pipeline_config(config), or a PipelineQuantizationConfig that holds it.")
+        raise InputError("A pipeline takes pipeline_config(config), or a PipelineQuantizationConfig that holds it.")
     return is_ours(config)
 
 
@@ -111,7 +118,7 @@ def _enable_parallelism(original: Callable[..., Any], model: Any, /, *, config: 
         config, "tensor_parallel_config", None
     )
     if splits_weights and saving.quantized_models(model):
-        raise ValueError(
+        raise InputError(
             f"{type(model).__name__} is quantized, and diffusers' tensor parallelism cannot split packed weights. "
             "Use ContextParallelConfig for speed, or FSDP2's fully_shard for memory."
         )
@@ -127,28 +134,33 @@ def _on_quantized_layers(replacement: Callable[..., None]) -> Callable[..., Any]
 
 
 def install() -> None:
+    """What has to be in place before a load, and so at import."""
     for registry, quantizer in (
-        (diffusers_registry, diffusers_host.OmniDiffusersQuantizer),
+        (diffusers_registry, OmniDiffusersQuantizer),
         (transformers_registry, OmniTransformersQuantizer),
     ):
-        for method, config in ((Method.FP8, FP8Config), (Method.GGUF, GGUFConfig)):
-            registry.AUTO_QUANTIZER_MAPPING[method.value] = quantizer
-            registry.AUTO_QUANTIZATION_CONFIG_MAPPING[method.value] = config
+        registry.AUTO_QUANTIZER_MAPPING.update(dict.fromkeys(CONFIGS, quantizer))
+        registry.AUTO_QUANTIZATION_CONFIG_MAPPING.update(CONFIGS)
 
-    _wrap(diffusers.ModelMixin, "from_pretrained", _loading_with(diffusers_host.load, _is_model_config))
-    _wrap(transformers.PreTrainedModel, "from_pretrained", _loading_with(transformers_host.load, _is_model_config))
+    _wrap(diffusers.ModelMixin, "from_pretrained", _loading_with(diffusers_models.load, _is_model_config))
+    _wrap(transformers.PreTrainedModel, "from_pretrained", _loading_with(transformers_models.load, _is_model_config))
     _wrap(diffusers.DiffusionPipeline, "from_pretrained", _loading_with(pipelines.load, _is_pipeline_config))
-    _wrap(diffusers.ModularPipeline, "from_pretrained", _loading_with(_keep_for_load_components, modular.concerns_us))
-    _wrap(diffusers.ModularPipeline, "load_components", _load_components)
+    modular_pipeline = private(diffusers, "ModularPipeline", "modular pipelines")
+    _wrap(modular_pipeline, "from_pretrained", _loading_with(_keep_for_load_components, modular.concerns_us))
+    _wrap(modular_pipeline, "load_components", _load_components)
+
+
+@functools.cache
+def install_for_models() -> None:
+    """What only a quantized model needs, and so can wait for the first one."""
     _wrap(diffusers.ModelMixin, "compile_repeated_blocks", _compile_repeated_blocks)
     _wrap(diffusers.ModelMixin, "enable_parallelism", _enable_parallelism)
     for owner in (diffusers.ModelMixin, transformers.PreTrainedModel, diffusers.DiffusionPipeline):
         _wrap(owner, "save_pretrained", _save_pretrained)
     # Private, but every route to streamed offload passes it, such as the one after a LoRA is loaded.
-    if hasattr(group_offloading, "_apply_lazy_group_offloading_hook"):
-        _wrap(group_offloading, "_apply_lazy_group_offloading_hook", _hook_streamed_model)
+    group_offloading = private("diffusers.hooks", "group_offloading", offloading.FEATURE)
+    _wrap(group_offloading, "_apply_lazy_group_offloading_hook", _hook_streamed_model, offloading.FEATURE)
     if importlib.util.find_spec("peft") is not None:
-        from peft.tuners.lora import Linear
-
-        _wrap(Linear, "merge", _on_quantized_layers(lora.merge))
-        _wrap(Linear, "unmerge", _on_quantized_layers(lora.unmerge))
+        lora_layer = private("peft.tuners.lora", "Linear", "fusing adapters")
+        _wrap(lora_layer, "merge", _on_quantized_layers(lora.merge))
+        _wrap(lora_layer, "unmerge", _on_quantized_layers(lora.unmerge))

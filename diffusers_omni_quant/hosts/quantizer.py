@@ -2,77 +2,26 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import types
-from collections.abc import Iterator
-from contextvars import ContextVar
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 
-from ..blueprint import Blueprint
-from ..checkpoints.matching import checked
-from ..checkpoints.stored import Checkpoint, Stored
+from ..checkpoints.files import open_shards
+from ..errors import InputError
 from ..fusion import fuse_blocks, unfuse_blocks
 from ..fusion.projection import is_hooked
-from ..layers import PackedWeight, QuantizedLinear
-from ..layers.base import packed_key
+from ..layers import PackedWeight, QuantizedLinear, packed_layers
 from ..layers.joined import JoinProjections
-from ..loader import apply_plan, packed_layers
-from ..patterns import matches_any
-from ..plan import Plan
-from .configs import BaseConfig
-from .planning import make_plan
-
-
-@dataclass(frozen=True)
-class Request:
-    """What a wrapped `from_pretrained` knows and the host will not pass on to the quantizer that it builds."""
-
-    checkpoint: Checkpoint | None = None
-    pipeline: str = ""
-    rehearsed: Checkpoint | None = None
-    """The file that the config names, if a pipeline has opened it already. Opening it again may download it again."""
-    state_dict: dict[str, Any] = field(default_factory=dict)
-
-
-_request: ContextVar[Request | None] = ContextVar("request", default=None)
-
-
-def current_request() -> Request:
-    return _request.get() or Request()
-
-
-@contextlib.contextmanager
-def requesting(**details: Any) -> Iterator[None]:
-    token = _request.set(Request(**{"pipeline": current_request().pipeline, **details}))
-    try:
-        yield
-    finally:
-        _request.reset(token)
-
-
-def _saved_tensors(dense: Blueprint, checkpoint: Checkpoint) -> dict[str, Stored]:
-    """Match a saved model's tensors to the layers that its plan has made, and give those their fused adapters."""
-    layers = packed_layers(dense.model)
-
-    def saved_key(key: str) -> str:
-        return packed_key(key) if key.removesuffix(".weight") in layers else key
-
-    def read(layer: str, key: str) -> torch.Tensor | None:
-        stored = checkpoint.tensors.get(f"{layer}.{key}")
-        return None if stored is None else stored.read()
-
-    ties = {saved_key(alias): saved_key(source) for alias, source in dense.ties.items()}
-    quantized = Blueprint(dense.model, dense.family, dense.is_sensitive, ties=ties)
-    quantized.untie_stored(checkpoint.tensors)
-    for name, layer in layers.items():
-        if isinstance(layer, QuantizedLinear):
-            layer.take_low_rank(functools.partial(read, name))
-    return checked(checkpoint, quantized, (), allow_surplus=True)
+from ..loading.applying import Supplier
+from ..loading.load import Load
+from ..loading.saved import restore_plan, saved_suppliers
+from ..planning.blueprint import Blueprint
+from ..planning.configs import BaseConfig
+from ..sources import File
+from .building import current_request
 
 
 class SharedQuantizer:
@@ -82,41 +31,43 @@ class SharedQuantizer:
     is_trainable = True  # Adapters are; the packed weights stay frozen.
     is_compileable = True
 
-    def convert(self, blueprint: Blueprint, checkpoint: Checkpoint, dtype: torch.dtype) -> dict[str, Stored]:
-        """Give the model its quantized layers, and return the checkpoint's tensors that it needs."""
-        config, model = self.quantization_config, blueprint.model
+    def convert(
+        self, model: Any, blueprint_of: Callable[[Any], Blueprint], files: Sequence[str]
+    ) -> dict[str, Supplier]:
+        """Give the model its quantized layers, and return what makes each entry of its state dict."""
+        config, request = self.quantization_config, current_request()
         if self.pre_quantized:
             assert config.plan is not None
-            apply_plan(blueprint, Plan.from_dict(config.plan), config.backend(), dtype)
-            tensors = _saved_tensors(blueprint, checkpoint)
+            blueprint = blueprint_of(model)
+            restore_plan(blueprint, config.plan)
+            entries = saved_suppliers(blueprint, open_shards([File.at(Path(file)) for file in files]))
+        elif request.weights is None:
+            raise RuntimeError("Something has replaced from_pretrained since diffusers_omni_quant was imported.")
         else:
-            plan, tensors = make_plan(config, blueprint, checkpoint, current_request().pipeline)
-            apply_plan(blueprint, plan, config.backend(), dtype)
-            self.quantization_config = config.with_plan(plan)
-
-        float32_modules = self.kept_in_float32(model, dtype)
-        for name, layer in packed_layers(model).items():
-            if matches_any(float32_modules, name):
-                layer.compute_dtype = torch.float32
+            load = request.load or Load(config, blueprint_of(model), request.weights, request.pipeline)
+            self.quantization_config, entries = load.config, load.suppliers()
         for module in model.modules():
             if hasattr(module, "fuse_projections") and packed_layers(module):
-                module.fuse_projections = JoinProjections(module)  # type: ignore[assignment]
+                module.fuse_projections = JoinProjections(module)
         if config.fused:
             fuse_blocks(model)
-        return tensors
+        return entries
 
-    def kept_in_float32(self, model: Any, dtype: torch.dtype) -> list[str]:
-        raise NotImplementedError
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A process that unpickles a quantized model has loaded none."""
+        vars(self).update(state)
+        _patch_hosts()
 
     def require_plan_if_saved(self) -> None:
         if self.pre_quantized and self.quantization_config.plan is None:
-            raise ValueError(
+            raise InputError(
                 f"{type(self.quantization_config).__name__} works with from_pretrained, not from_single_file. Name the "
                 'file in the config, as in Model.from_pretrained(base, subfolder="transformer", '
                 "quantization_config=GGUFConfig(file))."
             )
 
     def finish(self, model: Any) -> None:
+        _patch_hosts()
         for layer in packed_layers(model).values():
             layer.loaded = True
             if isinstance(layer, QuantizedLinear) and not layer.qweight.is_meta:
@@ -133,6 +84,12 @@ class SharedQuantizer:
             _make_layer_dense(layer)
         for module in model.modules():
             module.__dict__.pop("fuse_projections", None)
+
+
+def _patch_hosts() -> None:
+    from .patches import install_for_models  # It imports the quantizers.
+
+    install_for_models()
 
 
 def models_of(pipeline_or_model: Any) -> dict[str, Any]:

@@ -11,8 +11,8 @@ from typing import Any
 from diffusers.configuration_utils import ConfigMixin, FrozenDict
 from torch import nn
 
-from ..layers import Absent
-from ..loader import packed_layers
+from ..errors import InputError
+from ..layers import Absent, packed_layers
 from .quantizer import SharedQuantizer, models_of, offload_groups
 
 
@@ -25,7 +25,7 @@ def check_whole(saved: Any) -> None:
     """Only a quantization config records absent parts. Without one, a load would fill them with random numbers."""
     for model in models_of(saved).values():
         if not quantized_models(model) and any(isinstance(module, Absent) for module in model.modules()):
-            raise ValueError(
+            raise InputError(
                 f"{type(model).__name__} was loaded without some of its parts, and cannot be saved once dequantized. "
                 "Save it quantized, or load it whole."
             )
@@ -35,7 +35,7 @@ def check_savable(model: Any) -> None:
     layers = packed_layers(model)
     # transformers saves only the adapter in this state, which works.
     if isinstance(model, ConfigMixin) and any(name.endswith(".base_layer") for name in layers):
-        raise ValueError(
+        raise InputError(
             f"{type(model).__name__} has adapters attached, and would not load again. Call unload_lora_weights() "
             "before saving, after fuse_lora() if their effect should stay."
         )
@@ -43,7 +43,7 @@ def check_savable(model: Any) -> None:
     fetches = not isinstance(model, ConfigMixin) and len(set(getattr(model, "hf_device_map", {}).values())) > 1
     on_meta = any(layer.qweight.is_meta for layer in layers.values())
     if (on_meta and not fetches) or any(group.offload_to_disk_path for group in offload_groups(model)):
-        raise ValueError(f"{type(model).__name__} is offloaded layer by layer or to disk. Save it before offloading.")
+        raise InputError(f"{type(model).__name__} is offloaded layer by layer or to disk. Save it before offloading.")
 
 
 @contextlib.contextmanager

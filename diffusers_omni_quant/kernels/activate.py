@@ -6,23 +6,41 @@ import torch
 from torch.nn import functional
 
 from .launcher import Launcher
-from .rows import empty_rows, finish_rows, load_row, row_index, row_offset, store_scale, strided
+from .rotation import rotate
+from .rows import RowCode, empty_rows, finish_rows, load_row, round_to, row_index, row_offset, store_scale, strided
 from .runtime import Operation, jit, tl
 
 
 def _activate_reference(
-    gate: torch.Tensor, up: torch.Tensor | None, plain: torch.Tensor | None, gelu: bool, quantize: bool
+    gate: torch.Tensor,
+    up: torch.Tensor | None,
+    plain: torch.Tensor | None,
+    gelu: bool,
+    dtype: torch.dtype | None,
+    rotation: int,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     values = functional.gelu(gate.float(), approximate="tanh") if gelu else functional.silu(gate.float())
     if up is not None:
         values = values * up
     if plain is not None:
         values = torch.cat([plain.float(), values], -1)
-    return finish_rows(values, gate.dtype, quantize)
+    return finish_rows(values, gate.dtype, RowCode(dtype, rotation))
 
 
-def _quantize_reference(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    return finish_rows(x.float(), x.dtype, quantize=True)
+def _quantize_reference(x: torch.Tensor, dtype: torch.dtype | None, rotation: int) -> tuple[torch.Tensor, torch.Tensor]:
+    return finish_rows(x.float(), x.dtype, RowCode(dtype, rotation))
+
+
+@jit
+def _activated(gate: tl.tensor, up: tl.tensor, inside: tl.tensor, GELU: tl.constexpr) -> tl.tensor:
+    values = tl.load(gate, mask=inside, other=0.0).to(tl.float32)
+    if GELU:  # The tanh form of GELU, since tanh(z) = 2 sigmoid(2z) - 1.
+        values *= tl.sigmoid(values * (1.5957691216 + 0.0713548163 * values * values))
+    else:
+        values *= tl.sigmoid(values)
+    if up is not None:
+        values *= tl.load(up, mask=inside, other=0.0).to(tl.float32)
+    return values
 
 
 @jit
@@ -31,40 +49,37 @@ def activate_kernel(
     plain: tl.tensor, plain_batch: tl.tensor, plain_token: tl.tensor,
     gate: tl.tensor, gate_batch: tl.tensor, gate_token: tl.tensor,
     up: tl.tensor, up_batch: tl.tensor, up_token: tl.tensor,
-    PLAIN: tl.constexpr, GATED: tl.constexpr, GELU: tl.constexpr, QUANTIZE: tl.constexpr, CHUNK: tl.constexpr,
+    PLAIN: tl.constexpr, WIDTH: tl.constexpr, GELU: tl.constexpr, ROTATION: tl.constexpr, CHUNK: tl.constexpr,
 ) -> None:  # fmt: skip
     # The row waits in registers until its peak is known. As chunks, since one block of 18432 would round up to 32768.
-    plain_chunks: tl.constexpr = (PLAIN + CHUNK - 1) // CHUNK
-    chunks: tl.constexpr = plain_chunks + (GATED + CHUNK - 1) // CHUNK
-    out += row_index() * (PLAIN + GATED)
+    chunks: tl.constexpr = (WIDTH + CHUNK - 1) // CHUNK
+    dtype: tl.constexpr = out.dtype.element_ty
+    out += row_index() * WIDTH
     peaks = tl.zeros((CHUNK,), tl.float32)
     held = ()
     for chunk in tl.static_range(chunks):
-        if chunk < plain_chunks:
-            columns = chunk * CHUNK + tl.arange(0, CHUNK)
+        columns = chunk * CHUNK + tl.arange(0, CHUNK)
+        if chunk * CHUNK < PLAIN:
             values = load_row(plain + row_offset(plain_batch, plain_token), columns, PLAIN)
-            inside = columns < PLAIN
+        if PLAIN < WIDTH and (chunk + 1) * CHUNK > PLAIN:
+            gated = _activated(
+                gate + row_offset(gate_batch, gate_token) + (columns - PLAIN),
+                None if up is None else up + row_offset(up_batch, up_token) + (columns - PLAIN),
+                (columns >= PLAIN) & (columns < WIDTH),
+                GELU,
+            )
+            values = values + gated if chunk * CHUNK < PLAIN else gated
+        if dtype.primitive_bitwidth == 8:
+            values = rotate(values, ROTATION)
+            peaks = tl.maximum(peaks, tl.abs(values), tl.PropagateNan.ALL)
+            held += ((values, columns),)  # type: ignore[assignment]
         else:
-            columns = (chunk - plain_chunks) * CHUNK + tl.arange(0, CHUNK)
-            values = load_row(gate + row_offset(gate_batch, gate_token), columns, GATED)
-            if GELU:  # The tanh form of GELU, since tanh(z) = 2 sigmoid(2z) - 1.
-                values *= tl.sigmoid(values * (1.5957691216 + 0.0713548163 * values * values))
-            else:
-                values *= tl.sigmoid(values)
-            if up is not None:
-                values *= load_row(up + row_offset(up_batch, up_token), columns, GATED)
-            inside = columns < GATED
-            columns += PLAIN
-        if QUANTIZE:
-            peaks = tl.maximum(peaks, tl.abs(values))
-            held += ((values, columns, inside),)  # type: ignore[assignment]
-        else:
-            tl.store(out + columns, values.to(out.dtype.element_ty), mask=inside)
-    if QUANTIZE:
-        factor = store_scale(scales, tl.max(peaks))
+            tl.store(out + columns, values.to(dtype), mask=columns < WIDTH)
+    if dtype.primitive_bitwidth == 8:
+        factor = store_scale(scales, peaks, dtype)
         for chunk in tl.static_range(chunks):
-            values, columns, inside = held[chunk]
-            tl.store(out + columns, (values * factor).to(tl.float8e4nv), mask=inside)
+            values, columns = held[chunk]
+            tl.store(out + columns, round_to(values * factor, dtype), mask=columns < WIDTH)
 
 
 _launcher = Launcher(activate_kernel)
@@ -80,25 +95,30 @@ def tiling(width: int, quantize: bool) -> tuple[int, int]:
 
 
 def _launch(
-    gate: torch.Tensor | None, up: torch.Tensor | None, plain: torch.Tensor | None, gelu: bool, quantize: bool
+    gate: torch.Tensor | None,
+    up: torch.Tensor | None,
+    plain: torch.Tensor | None,
+    gelu: bool,
+    dtype: torch.dtype | None,
+    rotation: int,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     first = plain if gate is None else gate
     assert first is not None
     batch, tokens, _ = first.shape
     plain_width = 0 if plain is None else plain.shape[2]
-    gated_width = 0 if gate is None else gate.shape[2]
-    out, scales = empty_rows(first, plain_width + gated_width, quantize)
-    chunk, warps = tiling(plain_width + gated_width, quantize)
+    width = plain_width + (0 if gate is None else gate.shape[2])
+    out, scales = empty_rows(first, width, dtype)
+    chunk, warps = tiling(width, dtype is not None)
     _launcher(
         (tokens, batch, 1), warps, out, scales,
         *strided(plain, (batch, tokens, plain_width)), *strided(gate, first.shape), *strided(up, first.shape),
-        plain_width, gated_width, gelu, quantize, chunk,
+        plain_width, width, gelu, rotation, chunk,
     )  # fmt: skip
     return out, scales
 
 
-def _launch_quantize(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    return _launch(None, None, x, False, True)
+def _launch_quantize(x: torch.Tensor, dtype: torch.dtype | None, rotation: int) -> tuple[torch.Tensor, torch.Tensor]:
+    return _launch(None, None, x, False, dtype, rotation)
 
 
 activate = Operation("activate", _activate_reference, _launch)

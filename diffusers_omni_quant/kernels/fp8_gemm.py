@@ -1,31 +1,22 @@
-"""The FP8 matrix product with a scale per token and per output row, and whether a device can run it."""
+"""The FP8 matrix product, by torch where it has a sound one, and whether a device can run it."""
 
 from __future__ import annotations
 
 import functools
+import sys
 
 import torch
 
+from . import scaled_gemm
 from .activate import quantize_tokens
-from .runtime import Operation
+from .rows import E4M3
+from .runtime import Operation, note_failure
 
 ALIGNMENT = 16  # Both of a weight's dimensions must be multiples of this.
 _FEW_ROWS = 256
 
 
-def _reference(
-    rows: torch.Tensor,
-    row_scales: torch.Tensor,
-    weight: torch.Tensor,
-    weight_scales: torch.Tensor,
-    bias: torch.Tensor | None,
-    dtype: torch.dtype,
-) -> torch.Tensor:
-    out = (rows.float() @ weight.view(torch.float8_e4m3fn).float().t()) * row_scales * weight_scales
-    return (out if bias is None else out + bias).to(dtype)
-
-
-def _launch(
+def torch_product(
     rows: torch.Tensor,
     row_scales: torch.Tensor,
     weight: torch.Tensor,
@@ -35,7 +26,8 @@ def _launch(
 ) -> torch.Tensor:
     # bfloat16 is the one output type that every build's row-wise product has, and it cannot overflow early.
     inner_bias = bias if dtype == torch.bfloat16 else None
-    columns, column_scales = weight.view(torch.float8_e4m3fn).t(), weight_scales.view(1, -1)
+    columns, column_scales = weight.t(), weight_scales.view(1, -1)
+    row_scales = row_scales.view(-1, 1)
     try:
         out = torch._scaled_mm(rows, columns, row_scales, column_scales, inner_bias, None, torch.bfloat16, True)
     except RuntimeError:
@@ -52,27 +44,46 @@ def _launch(
     return out.to(dtype) if bias is None else torch.add(out, bias, out=out.new_empty(out.shape, dtype=dtype))
 
 
-fp8_gemm = Operation("fp8_gemm", _reference, _launch)
+@functools.cache
+def has_torch_product(device: torch.device) -> bool:
+    # torch builds no row-wise product for Windows, and on sm_89 that of torch 2.11 ignores the current stream.
+    if sys.platform == "win32" or torch.cuda.get_device_capability(device) == (8, 9):
+        return False
+    values, scales = quantize_tokens.reference(torch.ones(2 * _FEW_ROWS, 64, device=device), *E4M3)
+    try:
+        torch_product(values, scales, values, scales, None, torch.bfloat16)
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        note_failure("torch's FP8 product", error)
+        return False
+    return True
+
+
+def _launch(
+    rows: torch.Tensor,
+    row_scales: torch.Tensor,
+    weight: torch.Tensor,
+    weight_scales: torch.Tensor,
+    bias: torch.Tensor | None,
+    dtype: torch.dtype,
+) -> torch.Tensor:
+    product = torch_product if has_torch_product(rows.device) else scaled_gemm.launch
+    return product(rows, row_scales, weight, weight_scales, bias, dtype)
+
+
+fp8_gemm = Operation("fp8_gemm", scaled_gemm.reference, _launch)
 
 
 @functools.cache
-def has_fp8_units(device: torch.device) -> bool:
-    # ROCm reports capabilities on another scale, and its FP8 units use another encoding.
-    return device.type == "cuda" and torch.version.hip is None and torch.cuda.get_device_capability(device) >= (8, 9)
-
-
-@functools.cache
-def _probe(device: torch.device) -> None:
-    """Run one small product, so that a build which cannot is found out before a layer relies on it."""
-    ones = torch.ones(2 * _FEW_ROWS, 64, device=device)
-    values, scales = quantize_tokens.reference(ones)
-    fp8_gemm.run(values, scales, values.view(torch.uint8), scales.flatten(), None, torch.bfloat16)
+def _hardware_obstacle(device: torch.device) -> str | None:
+    if device.type == "cuda" and torch.version.hip is not None:
+        return "this package has no FP8 product for AMD GPUs"
+    has_units = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
+    return None if has_units else f"no FP8 units on {device}"
 
 
 @torch.compiler.assume_constant_result
 def fp8_obstacle(device: torch.device) -> str | None:
     """Why activations stay unquantized on `device`, or None if FP8 products run there."""
-    if not has_fp8_units(device):
-        return f"no FP8 units on {device}"
-    _probe(device)
-    return quantize_tokens.obstacle(device) or fp8_gemm.obstacle(device)
+    return _hardware_obstacle(device) or quantize_tokens.obstacle(device) or fp8_gemm.obstacle(device)

@@ -7,34 +7,44 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..private import private
+
 _MOST_REMEMBERED = 1024  # Some strides follow the prompt's length, so a long-lived process keeps meeting new ones.
-_SCALARS = frozenset((int, float, bool, type(None)))  # Quicker to recognize than for `isinstance` to rule out.
+_FEATURE = "quick kernel launches"
+
+# Triton's default depends on its release.
+OPTIONS = {"enable_fp_fusion": True}
 
 
 class Launcher:
     """Triton works out on every launch which compiled form suits the arguments. This remembers its answer.
 
-    The answer depends on the numbers' values and the tensors' dtypes and alignment, so those are the key.
+    On NVIDIA the answer depends on the numbers' values and the tensors' dtypes and alignment, so those are the key.
+    On AMD it also depends on the size of each tensor's storage, and Triton is asked every time.
     """
 
     def __init__(self, kernel: Any) -> None:
         self._kernel = kernel
-        self._compiled: dict[tuple[Any, ...], Any] = {}
+        self._remembered: dict[tuple[Any, ...], tuple[Any, ...]] = {}
 
-    def __call__(self, grid: tuple[int, int, int], warps: int, *arguments: Any) -> None:
+    def __call__(self, grid: tuple[int, int, int], warps: int, *arguments: Any, stages: int = 3) -> None:
         """`arguments` are all of the kernel's, in order. The first is a tensor on the current device."""
-        described = [
-            each if type(each) in _SCALARS or not isinstance(each, Tensor) else (each.dtype, each.data_ptr() % 16)
-            for each in arguments
-        ]
+        described = [(each.dtype, each.data_ptr() % 16) if isinstance(each, Tensor) else each for each in arguments]
         device = arguments[0].get_device()
-        key = (device, warps, *described)
-        compiled = self._compiled.get(key)
-        if compiled is not None:
+        key = (device, warps, stages, *described)
+        if (remembered := self._remembered.get(key)) is not None:
             # As Inductor launches kernels. The three omitted arguments serve Triton's own profiler.
-            stream = torch._C._cuda_getCurrentRawStream(device)
-            compiled.run(*grid, stream, compiled.function, compiled.packed_metadata, None, None, None, *arguments)
+            current_stream, run, function, metadata = remembered
+            run(*grid, current_stream(device), function, metadata, None, None, None, *arguments)
             return
-        if len(self._compiled) >= _MOST_REMEMBERED:
-            self._compiled.clear()
-        self._compiled[key] = self._kernel[grid](*arguments, num_warps=warps)  # None under Triton's interpreter.
+        compiled = self._kernel[grid](*arguments, num_warps=warps, num_stages=stages, **OPTIONS)
+        if compiled is None or torch.version.hip is not None:  # Triton's interpreter compiles nothing.
+            return
+        parts = (
+            private(torch._C, "_cuda_getCurrentRawStream", _FEATURE),
+            *(private(compiled, name, _FEATURE) for name in ("run", "function", "packed_metadata")),
+        )
+        if len(self._remembered) >= _MOST_REMEMBERED:
+            self._remembered.clear()
+        if all(part is not None for part in parts):
+            self._remembered[key] = parts

@@ -5,7 +5,19 @@ from __future__ import annotations
 import torch
 
 from .launcher import Launcher
-from .rows import empty_rows, finish_rows, load_row, row_index, row_offset, store_scale, strided, whole_row_tiling
+from .rotation import rotate
+from .rows import (
+    RowCode,
+    empty_rows,
+    finish_rows,
+    load_row,
+    round_to,
+    row_index,
+    row_offset,
+    store_scale,
+    strided,
+    whole_row_tiling,
+)
 from .runtime import Operation, jit, tl
 
 
@@ -16,7 +28,8 @@ def _reference(
     shift: torch.Tensor | None,
     eps: float,
     center: bool,
-    quantize: bool,
+    dtype: torch.dtype | None,
+    rotation: int,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     values = x.float()
     if center:
@@ -28,7 +41,7 @@ def _reference(
         values = values * (1 + scale.float())
     if shift is not None:
         values = values + shift
-    return finish_rows(values, x.dtype, quantize)
+    return finish_rows(values, x.dtype, RowCode(dtype, rotation))
 
 
 @jit
@@ -37,7 +50,7 @@ def norm_kernel(
     x: tl.tensor, x_batch: tl.tensor, x_token: tl.tensor,
     scale: tl.tensor, scale_batch: tl.tensor, scale_token: tl.tensor,
     shift: tl.tensor, shift_batch: tl.tensor, shift_token: tl.tensor,
-    EPS: tl.constexpr, CENTER: tl.constexpr, QUANTIZE: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    EPS: tl.constexpr, CENTER: tl.constexpr, ROTATION: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     columns = tl.arange(0, BLOCK)
     values = load_row(x + row_offset(x_batch, x_token), columns, WIDTH)
@@ -50,9 +63,11 @@ def norm_kernel(
         values *= 1 + load_row(scale + row_offset(scale_batch, scale_token), columns, WIDTH)
     if shift is not None:
         values += load_row(shift + row_offset(shift_batch, shift_token), columns, WIDTH)
-    if QUANTIZE:
-        values *= store_scale(scales, tl.max(tl.abs(values)))
-    tl.store(out + row_index() * WIDTH + columns, values.to(out.dtype.element_ty), mask=columns < WIDTH)
+    dtype: tl.constexpr = out.dtype.element_ty
+    if dtype.primitive_bitwidth == 8:
+        values = rotate(values, ROTATION)
+        values *= store_scale(scales, tl.abs(values), dtype)
+    tl.store(out + row_index() * WIDTH + columns, round_to(values, dtype), mask=columns < WIDTH)
 
 
 _launcher = Launcher(norm_kernel)
@@ -65,15 +80,16 @@ def _launch(
     shift: torch.Tensor | None,
     eps: float,
     center: bool,
-    quantize: bool,
+    dtype: torch.dtype | None,
+    rotation: int,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     batch, tokens, width = x.shape
-    out, scales = empty_rows(x, width, quantize)
+    out, scales = empty_rows(x, width, dtype)
     block, warps = whole_row_tiling(width)
     _launcher(
         (tokens, batch, 1), warps,
         out, scales, weight, *strided(x, x.shape), *strided(scale, x.shape), *strided(shift, x.shape),
-        eps, center, quantize, width, block,
+        eps, center, rotation, width, block,
     )  # fmt: skip
     return out, scales
 

@@ -1,37 +1,55 @@
-"""What the kernels that work on one token at a time share: addressing, and the FP8 scale of a row.
+"""What the kernels that work on one token at a time share: addressing, and rounding a row to 8 bits.
 
-They take [batch, tokens, width] tensors with any outer strides, and run one program per token.
-A kernel that can quantize returns (values, scales); with quantization off, the scales are empty.
+They take [batch, tokens, width] tensors with any outer strides, and run one program per token. A kernel that can
+quantize takes the fields of a `RowCode` as its last arguments, and returns (values, scales).
 """
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import torch
 
+from .rotation import rotated
 from .runtime import jit, tl
 
-FP8_MAX = 448.0
+PEAKS = {torch.float8_e4m3fn: 448.0, torch.int8: 127.0}
 SMALLEST_PEAK = 1e-30  # A row of zeros gets a scale whose reciprocal is still finite.
 
 
-def finish_rows(values: torch.Tensor, dtype: torch.dtype, quantize: bool) -> tuple[torch.Tensor, torch.Tensor]:
-    """The torch reference of a kernel's last step: float32 rows to `dtype`, or to E4M3 with a scale each."""
-    if not quantize:
+class RowCode(NamedTuple):
+    """How rows enter a product: rotated in runs of `rotation` columns, then scaled to the peak of `dtype`."""
+
+    dtype: torch.dtype | None
+    rotation: int = 1
+
+
+UNQUANTIZED = RowCode(None)  # Such rows keep their dtype, and their scales are empty.
+E4M3 = RowCode(torch.float8_e4m3fn)
+
+
+def finish_rows(values: torch.Tensor, dtype: torch.dtype, code: RowCode) -> tuple[torch.Tensor, torch.Tensor]:
+    """The torch reference of a kernel's last step: float32 rows to `dtype`, or to `code` with a scale each."""
+    if code.dtype is None:
         return values.to(dtype, copy=True).contiguous(), values.new_empty(0)
-    scales = row_scales(values)
-    scaled = (values * scales.reciprocal()).clamp_(-FP8_MAX, FP8_MAX)
-    return scaled.to(torch.float8_e4m3fn).contiguous(), scales
+    values = rotated(values, code.rotation)
+    scales = row_scales(values, code.dtype)
+    return rounded(values, scales, code.dtype), scales
 
 
-def row_scales(values: torch.Tensor) -> torch.Tensor:
-    return values.abs().amax(-1, keepdim=True).float().clamp_min(SMALLEST_PEAK) * (1 / FP8_MAX)
+def row_scales(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return values.abs().amax(-1, keepdim=True).float().clamp_min(SMALLEST_PEAK) * (1 / PEAKS[dtype])
 
 
-def empty_rows(like: torch.Tensor, width: int, quantize: bool) -> tuple[torch.Tensor, torch.Tensor]:
-    (batch, tokens, _), device = like.shape, like.device
-    values = torch.empty(batch, tokens, width, dtype=torch.float8_e4m3fn if quantize else like.dtype, device=device)
-    scales_shape = (batch, tokens, 1) if quantize else (0,)
-    return values, torch.empty(*scales_shape, dtype=torch.float32, device=device)
+def rounded(values: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    scaled = (values * scales.reciprocal()).clamp_(-PEAKS[dtype], PEAKS[dtype])
+    return (scaled if dtype.is_floating_point else scaled.round_()).to(dtype).contiguous()
+
+
+def empty_rows(like: torch.Tensor, width: int, dtype: torch.dtype | None) -> tuple[torch.Tensor, torch.Tensor]:
+    batch, tokens, _ = like.shape
+    scales = like.new_empty(0 if dtype is None else (batch, tokens, 1), dtype=torch.float32)
+    return like.new_empty((batch, tokens, width), dtype=dtype), scales
 
 
 def strided(x: torch.Tensor | None, shape: tuple[int, ...]) -> tuple[torch.Tensor | None, int, int]:
@@ -65,13 +83,23 @@ def row_index() -> tl.tensor:
 
 
 @jit
-def load_row(start: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    return tl.load(start + columns, mask=columns < WIDTH, other=0.0).to(tl.float32)
+def load_row(start: tl.tensor, columns: tl.tensor, width: tl.tensor) -> tl.tensor:
+    return tl.load(start + columns, mask=columns < width, other=0.0).to(tl.float32)
 
 
 @jit
-def store_scale(scales: tl.tensor, peak: tl.tensor) -> tl.tensor:
+def store_scale(scales: tl.tensor, magnitudes: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """Store this row's scale, as `row_scales` gives it, and return the factor that brings the row into range."""
-    scale = tl.maximum(peak, 1e-30) * (1 / 448.0)
+    # INT8 has no NaN, so the scale has to carry it. Among integers, its bits are the greatest.
+    peak = tl.max(magnitudes.to(tl.int32, bitcast=True)).to(tl.float32, bitcast=True)
+    scale = tl.maximum(peak, 1e-30, tl.PropagateNan.ALL) * (1 / (127.0 if dtype == tl.int8 else 448.0))
     tl.store(scales + row_index(), scale)
     return tl.div_rn(1.0, scale)
+
+
+@jit
+def round_to(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    if dtype == tl.int8:
+        # Adding 1.5 * 2^23 leaves the nearest integer in the low bits, and spares the scarce conversion units.
+        values = (values + 12582912.0).to(tl.int32, bitcast=True)
+    return values.to(dtype)

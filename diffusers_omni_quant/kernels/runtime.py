@@ -51,13 +51,12 @@ class Operation(Generic[P, R]):
     """A pure function of tensors with two interchangeable implementations.
 
     The first argument is a tensor, whose device picks the implementation. Outputs are new and contiguous.
-    `reference` needs annotations that `torch.library.custom_op` understands.
+    `reference` needs annotations that `torch.library.custom_op` understands. With `by_type`, the second argument
+    names a block type, each of which is a kernel of its own and fails on its own.
     """
 
-    def __init__(self, name: str, reference: Callable[P, R], kernel: Callable[P, R]) -> None:
-        self.reference = reference
-        self.kernel = kernel
-        self._label = f"The {name} kernel"
+    def __init__(self, name: str, reference: Callable[P, R], kernel: Callable[P, R], by_type: bool = False) -> None:
+        self.name, self.reference, self.kernel, self._by_type = name, reference, kernel, by_type
 
         @functools.wraps(reference)
         def run(*args: Any) -> R:
@@ -67,14 +66,12 @@ class Operation(Generic[P, R]):
         self.custom_op = torch.library.custom_op(f"omni_quant::{name}", run, mutates_args=())
         self.custom_op.register_fake(reference)
 
-    @property
-    def failure(self) -> str | None:
-        """How the kernel failed in this process, if it did."""
-        return _failures.get(self._label)
+    def _label(self, kind: str) -> str:
+        return f"The {self.name} kernel for {kind}" if kind else f"The {self.name} kernel"
 
-    def obstacle(self, device: torch.device) -> str | None:
+    def obstacle(self, device: torch.device, kind: str = "") -> str | None:
         """Why the reference runs on `device` in place of the kernel, or None if the kernel runs."""
-        return triton_obstacle(device) or self.failure
+        return triton_obstacle(device) or (_failures.get(self._label(kind)) if _failures else None)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         if torch.compiler.is_compiling():
@@ -82,8 +79,8 @@ class Operation(Generic[P, R]):
         return self.run(*args, **kwargs)
 
     def run(self, *args: Any, **kwargs: Any) -> R:
-        device = args[0].device
-        if self.obstacle(device) is None:
+        device, kind = args[0].device, args[1] if self._by_type else ""
+        if self.obstacle(device, kind) is None:
             try:
                 # Triton launches on the current device, wherever the tensors are.
                 if device.index == torch.cuda.current_device():
@@ -95,6 +92,6 @@ class Operation(Generic[P, R]):
             except Exception as error:
                 # If the reference raises too, the arguments were at fault and the kernel stays in use.
                 result = self.reference(*args, **kwargs)
-                note_failure(self._label, error)
+                note_failure(self._label(kind), error)
                 return result
         return self.reference(*args, **kwargs)

@@ -1,21 +1,17 @@
 """The modules that stand in for `nn.Linear`, `nn.Embedding` and parts that were not loaded."""
 
 from .absent import Absent, MissingPartError, hollow_out
-from .base import PackedWeight
-from .embedding import GGUFEmbedding
-from .fp8 import FP8Linear
-from .gguf import GGUFLinear
-from .linear import Activations, LowRank, QuantizedLinear
+from .base import PackedWeight, packed_layers
+from .embedding import QuantizedEmbedding
+from .linear import LowRank, QuantizedLinear
 
 __all__ = [
     "Absent",
-    "Activations",
-    "FP8Linear",
-    "GGUFEmbedding",
-    "GGUFLinear",
     "LowRank",
     "MissingPartError",
     "PackedWeight",
+    "QuantizedEmbedding",
     "QuantizedLinear",
     "hollow_out",
+    "packed_layers",
 ]

@@ -1,7 +1,8 @@
 """How a quantized module holds its weight.
 
-The payload is plain integer parameters: `qweight` (bytes) and, where needed, `scale` (float32 viewed as int32).
-Offloading, sharding and saving then move them like any parameter, and `.to(dtype)` leaves them alone.
+The payload is plain integer tensors: the parameter `qweight` (bytes) and, where needed, `scale` (float32 viewed as
+int32). Offloading, sharding and saving then move them like any other, and `.to(dtype)` leaves them alone. `scale` is a
+buffer because QLoRA recipes convert every 1-D parameter to float32, by value.
 `weight` is a read-only stand-in with the logical shape and dtype, because much host code looks at those.
 """
 
@@ -13,6 +14,9 @@ from typing import Any, NoReturn, Self
 import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ..formats import FORMATS, Payload
+from ..kernels.rows import RowCode
 
 
 def packed_key(key: str) -> str:
@@ -72,34 +76,34 @@ class PackedWeight(nn.Module):
 
     dense_class: type[nn.Module]
     format: str
+    """A key of `FORMATS`. The name pickles, and `torch.compile` guards on it cheaply."""
+    code: RowCode
+    """What the layer's product takes."""
     weight_shape: tuple[int, int]
     compute_dtype: torch.dtype
     qweight: nn.Parameter
-    scale: nn.Parameter | None
+    scale: torch.Tensor | None
 
-    def _init_payload(
-        self, format: str, shape: tuple[int, int], row_bytes: int, scaled: bool, dtype: torch.dtype
-    ) -> None:
+    def _init_payload(self, dense: torch.Tensor, format: str, code: RowCode) -> None:
         """Start with the payload on the meta device, for the loader to fill."""
-
-        def empty(*size: int, dtype: torch.dtype) -> nn.Parameter:
-            return nn.Parameter(torch.empty(size, dtype=dtype, device="meta"), requires_grad=False)
-
-        self.format, self.weight_shape, self.compute_dtype = format, shape, dtype
-        self.qweight = empty(shape[0], row_bytes, dtype=torch.uint8)
-        self.register_parameter("scale", empty(shape[0], dtype=torch.int32) if scaled else None)
+        rows, columns = dense.shape
+        self.format, self.code, self.weight_shape, self.compute_dtype = format, code, (rows, columns), dense.dtype
+        qweight = torch.empty(rows, FORMATS[format].row_bytes(columns), dtype=torch.uint8, device="meta")
+        self.qweight = nn.Parameter(qweight, requires_grad=False)
+        scale = torch.empty(rows, dtype=torch.int32, device="meta")
+        self.register_buffer("scale", scale if FORMATS[format].has_scale(columns, code) else None)
         self.loaded = False
         self._is_hf_initialized = True
 
-    def decode(self, qweight: torch.Tensor, scale: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
-        raise NotImplementedError
+    def payload(self) -> Payload:
+        scale = self.scale
+        return Payload(self.qweight, None if scale is None else scale.view(torch.float32))
 
-    def decode_obstacle(self, device: torch.device) -> str | None:
-        """Why torch decodes this weight on `device` and not a Triton kernel, or None."""
-        raise NotImplementedError
+    def decode(self, dtype: torch.dtype) -> torch.Tensor:
+        return FORMATS[self.format].decode(self.payload(), dtype)
 
     def dense_weight(self) -> torch.Tensor:
-        return self.decode(self.qweight, self.scale, self.compute_dtype)
+        return self.decode(self.compute_dtype)
 
     @property
     def weight(self) -> torch.Tensor:
@@ -108,7 +112,7 @@ class PackedWeight(nn.Module):
     def make_dense(self) -> None:
         """Become the plain module, in place, so that adapters and other references to it stay valid."""
         weight = self.dense_weight()
-        del self.qweight, self.scale, self.format, self.weight_shape, self.compute_dtype, self.loaded
+        del self.qweight, self.scale, self.format, self.code, self.weight_shape, self.compute_dtype, self.loaded
         self.__class__ = self.dense_class  # type: ignore[assignment]
         self._parameters = {"weight": nn.Parameter(weight), **self._parameters}
 
@@ -127,3 +131,7 @@ class PackedWeight(nn.Module):
         if prefix + "weight" in state_dict and state_dict[prefix + "weight"].numel() == 0:
             del state_dict[prefix + "weight"]
         super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+def packed_layers(model: nn.Module) -> dict[str, PackedWeight]:
+    return {name: module for name, module in model.named_modules() if isinstance(module, PackedWeight)}

@@ -5,23 +5,24 @@ from __future__ import annotations
 import torch
 from torch import nn
 
-from ..ggml import row_bytes
-from .gguf import BlockWeight
+from ..formats import FORMATS, Payload
+from ..kernels.rows import UNQUANTIZED
+from .base import PackedWeight
 
 
-class GGUFEmbedding(BlockWeight, nn.Embedding):  # type: ignore[override]
+class QuantizedEmbedding(PackedWeight, nn.Embedding):  # type: ignore[override]
     dense_class = nn.Embedding
 
-    def __init__(self, dense: nn.Embedding, ggml_type: str) -> None:
+    def __init__(self, dense: nn.Embedding, format: str) -> None:
         nn.Module.__init__(self)
         for name in nn.Embedding.__constants__:
             setattr(self, name, getattr(dense, name))
-        shape = (dense.num_embeddings, dense.embedding_dim)
-        self._init_payload(ggml_type, shape, row_bytes(ggml_type, shape[1]), False, dense.weight.dtype)
+        self._init_payload(dense.weight, format, UNQUANTIZED)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        rows = self.qweight.index_select(0, input.reshape(-1))
-        return self.decode(rows, None, self.compute_dtype).view(*input.shape, self.embedding_dim)
+        (qweight, scale), tokens = self.payload(), input.reshape(-1)
+        rows = Payload(qweight.index_select(0, tokens), None if scale is None else scale.index_select(0, tokens))
+        return FORMATS[self.format].decode(rows, self.compute_dtype).view(*input.shape, self.embedding_dim)
 
     def extra_repr(self) -> str:
         return f"{nn.Embedding.extra_repr(self)}, format={self.format}"

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Self, cast
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import nn
 from torch.nn import functional
 
-from ..kernels import fp8_gemm as gemm
+from ..errors import InputError
+from ..formats import FORMATS, Payload
 from ..kernels.accumulate import add_product
-from ..kernels.activate import quantize_tokens
-from ..kernels.joint_gemm import joint_gemm
+from ..kernels.rows import UNQUANTIZED, RowCode
+from ..products import DENSE, PRODUCTS, Activations
 from .base import PackedWeight
 
 LOW_RANK_KEYS = ("delta_down", "delta_up")  # Without "lora" in them, or peft takes them for its own.
@@ -26,25 +27,6 @@ class LowRank(NamedTuple):
     scaling: float = 1.0
 
 
-class Activations:
-    """The [batch, tokens, width] input of one or more projections, which is quantized at most once."""
-
-    def __init__(self, values: torch.Tensor, scales: torch.Tensor | None = None, dtype: torch.dtype | None = None):
-        self.dtype = dtype or values.dtype
-        self.dense = values  # Only FP8 products are given activations that come with scales.
-        self._quantized = None if scales is None else _as_matrices(values, scales)
-
-    def quantized(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """E4M3 values and their scales, with a row for each token."""
-        if self._quantized is None:
-            self._quantized = _as_matrices(*quantize_tokens(self.dense))
-        return self._quantized
-
-
-def _as_matrices(values: torch.Tensor, scales: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    return values.view(-1, values.shape[2]), scales.view(-1, 1)
-
-
 def add_low_rank(out: torch.Tensor, x: torch.Tensor, terms: Sequence[LowRank]) -> torch.Tensor:
     """Add the terms' effect on `x` to a fresh `out`, inside the second product where gradients allow."""
     for down, up, scaling in terms:
@@ -56,21 +38,8 @@ def add_low_rank(out: torch.Tensor, x: torch.Tensor, terms: Sequence[LowRank]) -
     return out
 
 
-def _cast(bias: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor | None:
-    return bias if bias is None or bias.dtype == dtype else bias.to(dtype)
-
-
-def joint_product(
-    layers: Sequence[QuantizedLinear], values: torch.Tensor, scales: torch.Tensor
-) -> Sequence[torch.Tensor]:
-    """Each layer's `fp8_product` of the same quantized input, as slices of one bfloat16 tensor."""
-    weights, widths = [layer.fp8_weight() for layer in layers], [layer.out_features for layer in layers]
-    weight_scales = [cast(torch.Tensor, layer.scale) for layer in layers]
-    biases, filled = [layer.bias for layer in layers], []
-    if any(bias is not None for bias in biases):
-        for bias, width in zip(biases, widths, strict=True):
-            filled.append((scales.new_zeros(width) if bias is None else bias).bfloat16())
-    return joint_gemm(values, scales, weights, weight_scales, filled).split_with_sizes(widths, -1)
+def _multiply_to(up: torch.Tensor, down: torch.Tensor, shape: tuple[int, int]) -> bool:
+    return up.ndim == down.ndim == 2 and up.shape[1] == len(down) and (len(up), down.shape[1]) == shape
 
 
 class _FrozenProduct(torch.autograd.Function):
@@ -78,16 +47,16 @@ class _FrozenProduct(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, bias: torch.Tensor | None, layer: QuantizedLinear) -> torch.Tensor:
-        ctx.decode = layer.decode
-        ctx.save_for_backward(layer.qweight, layer.scale)
+        ctx.format = FORMATS[layer.format]
+        ctx.save_for_backward(*layer.payload())
         # Autograd forbids changing a view that a Function returns, and callers do add in place.
-        return layer.product(Activations(x), bias).clone()
+        return layer.multiply(Activations(x), layer.code_on(x.device)).clone()
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, torch.Tensor | None, None]:
         for_input, for_bias, _ = ctx.needs_input_grad
         return (
-            gradient @ ctx.decode(*ctx.saved_tensors, gradient.dtype) if for_input else None,
+            gradient @ ctx.format.decode(Payload(*ctx.saved_tensors), gradient.dtype) if for_input else None,
             gradient.sum((0, 1)) if for_bias else None,
             None,
         )
@@ -96,39 +65,27 @@ class _FrozenProduct(torch.autograd.Function):
 class QuantizedLinear(PackedWeight, nn.Linear):  # type: ignore[override]
     dense_class = nn.Linear
 
-    def __init__(self, dense: nn.Linear, format: str, row_bytes: int, scaled: bool, fp8_matmul: bool) -> None:
+    def __init__(self, dense: nn.Linear, format: str, product: str) -> None:
         nn.Module.__init__(self)
-        self.in_features, self.out_features = dense.in_features, dense.out_features
-        self._init_payload(format, (self.out_features, self.in_features), row_bytes, scaled, dense.weight.dtype)
+        self.in_features, self.out_features, self.product = dense.in_features, dense.out_features, product
+        self._init_payload(dense.weight, format, PRODUCTS[product].code(FORMATS[format], self.in_features))
         self.register_parameter("bias", dense.bias)
-        self.fp8_matmul = fp8_matmul
         # Not parameters: adapters get fused after offloading hooks have listed those.
         self.low_rank: list[LowRank] = []
 
-    def fp8_weight(self) -> torch.Tensor:
-        """The weight divided by `scale`, in E4M3."""
-        raise NotImplementedError
+    def product_obstacle(self, device: torch.device) -> str | None:
+        """Why the dense product stands in for the layer's own on `device`, or None."""
+        return PRODUCTS[self.product].obstacle(self.weight_shape, device)
 
-    def fp8_obstacle(self, device: torch.device) -> str | None:
-        if self.in_features % gemm.ALIGNMENT or self.out_features % gemm.ALIGNMENT:
-            return f"an FP8 product needs widths that are multiples of {gemm.ALIGNMENT}"
-        return gemm.fp8_obstacle(device)
+    def code_on(self, device: torch.device) -> RowCode:
+        return UNQUANTIZED if self.product_obstacle(device) else self.code
 
-    def runs_fp8(self, device: torch.device) -> bool:
-        return self.fp8_matmul and self.fp8_obstacle(device) is None
-
-    def product(self, x: Activations, bias: torch.Tensor | None) -> torch.Tensor:
-        """The packed weight's part of the output, with no gradient."""
-        if self.runs_fp8(x.dense.device) and x.dense.numel():
-            return self.fp8_product(x, bias)
-        return functional.linear(x.dense, self.decode(self.qweight, self.scale, x.dtype), _cast(bias, x.dtype))
-
-    def fp8_product(self, x: Activations, bias: torch.Tensor | None) -> torch.Tensor:
-        scale = self._parameters["scale"]  # An attribute's detour through `Module.__getattr__` shows in a profile.
-        assert scale is not None
-        batch, tokens, _ = x.dense.shape
-        out = gemm.fp8_gemm(*x.quantized(), self.fp8_weight(), scale.view(torch.float32), _cast(bias, x.dtype), x.dtype)
-        return out.view(batch, tokens, self.out_features)
+    def multiply(self, x: Activations, code: RowCode) -> torch.Tensor:
+        """The packed weight's part of the output, with the bias and with no gradient. `code` is from `code_on`."""
+        bias, product = self.bias, DENSE if code.dtype is None or not x.values.numel() else self.product
+        if bias is not None and bias.dtype != x.dtype:
+            bias = bias.to(x.dtype)  # type: ignore[assignment]
+        return PRODUCTS[product].matmul(x, FORMATS[self.format], self.payload(), bias)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         if input.shape[-1] != self.in_features or input.device != self.qweight.device:
@@ -140,9 +97,9 @@ class QuantizedLinear(PackedWeight, nn.Linear):  # type: ignore[override]
         if device_type != "meta" and torch.is_autocast_enabled(device_type):
             x = x.to(torch.get_autocast_dtype(device_type))
         if not (torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad))):
-            out = self.product(Activations(x), bias)
+            out = self.multiply(Activations(x), self.code_on(x.device))
         elif torch.compiler.is_compiling():
-            out = functional.linear(x, self.decode(self.qweight, self.scale, x.dtype), bias)
+            out = functional.linear(x, self.decode(x.dtype), bias)
         else:
             out = _FrozenProduct.apply(x, bias, self)
         return add_low_rank(out, x, self.low_rank).view(*input.shape[:-1], self.out_features)
@@ -150,14 +107,14 @@ class QuantizedLinear(PackedWeight, nn.Linear):  # type: ignore[override]
     def dense_weight(self) -> torch.Tensor:
         if not self.low_rank:
             return super().dense_weight()
-        weight = self.decode(self.qweight, self.scale, torch.float32)
+        weight = self.decode(torch.float32)
         for down, up, scaling in self.low_rank:
             weight.addmm_(up.to(weight), down.to(weight), alpha=scaling)
         return weight.to(self.compute_dtype)
 
     def make_dense(self) -> None:
         super().make_dense()
-        del self.low_rank, self.fp8_matmul
+        del self.low_rank, self.product
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         self.low_rank = [LowRank(fn(down), fn(up), scaling) for down, up, scaling in self.low_rank]
@@ -169,19 +126,21 @@ class QuantizedLinear(PackedWeight, nn.Linear):  # type: ignore[override]
             for key, tensor in zip(LOW_RANK_KEYS, term, strict=False):
                 destination[f"{prefix}{key}_{index}"] = tensor
 
-    def take_low_rank(self, take: Callable[[str], torch.Tensor | None]) -> None:
+    def take_low_rank(self, take: Callable[[str], torch.Tensor | None], label: str) -> None:
         """Replace the fused adapters with those of a state dict; `take` looks up a key below this layer."""
         self.low_rank = []
         while True:
             down, up = (take(f"{key}_{len(self.low_rank)}") for key in LOW_RANK_KEYS)
-            if down is None or up is None:
+            if down is None and up is None:
                 return
+            if down is None or up is None or not _multiply_to(up, down, self.weight_shape):
+                raise InputError(f"A fused adapter of {label} lacks a matrix, or has one of the wrong shape.")
             self.low_rank.append(LowRank(down, up))
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         if prefix + "qweight" in state_dict:
-            self.take_low_rank(lambda key: state_dict.pop(prefix + key, None))
+            self.take_low_rank(lambda key: state_dict.pop(prefix + key, None), prefix[:-1])
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def extra_repr(self) -> str:
-        return f"{nn.Linear.extra_repr(self)}, format={self.format}"
+        return f"{nn.Linear.extra_repr(self)}, format={self.format}, product={self.product}"

@@ -13,6 +13,7 @@ from PIL import Image
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
+from ..errors import InputError
 from .runs import Run
 
 METADATA_KEY = "omni_quant_baseline"
@@ -39,8 +40,8 @@ def load_baseline(path: Path, inputs: dict[str, Any]) -> Run:
                 embeddings=[file.get_tensor(f"embedding.{i}").clone() for i in numbers if "embedding.0" in names],
             )
     except (SafetensorError, OSError, KeyError, TypeError, ValueError) as error:
-        raise ValueError(f"{path} is not a baseline saved by `compare`; name a new file.") from error
+        raise InputError(f"{path} is not a baseline saved by `compare`; name a new file.") from error
     for key, value in inputs.items():
         if (before := saved["inputs"].get(key)) != value:
-            raise ValueError(f"The baseline {path} was made with {key} {before!r}, not {value!r}; name a new file.")
+            raise InputError(f"The baseline {path} was made with {key} {before!r}, not {value!r}; name a new file.")
     return run

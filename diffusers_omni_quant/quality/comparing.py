@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 
-from ..hosts.spec import Spec, as_config
+from ..errors import InputError
+from ..planning.spec import Spec, as_config
 from ..preview import preview
 from .baseline import load_baseline, save_baseline
 from .comparison import Comparison
@@ -37,11 +38,11 @@ def _describe(settings: dict[str, Any]) -> dict[str, Any]:
     """The settings as they will read after a trip through JSON."""
     for side in ("height", "width"):
         if settings.get(side) is not None and settings[side] < SMALLEST_SIDE:
-            raise ValueError(f"The metrics need a {side} of at least {SMALLEST_SIDE} pixels, not {settings[side]}.")
+            raise InputError(f"The metrics need a {side} of at least {SMALLEST_SIDE} pixels, not {settings[side]}.")
     try:
         return json.loads(json.dumps(settings))
     except TypeError as error:
-        raise ValueError(f"Pipeline arguments must be plain data, and the noise comes from `seed`: {error}.") from None
+        raise InputError(f"Pipeline arguments must be plain data, and the noise comes from `seed`: {error}.") from None
 
 
 def compare(
@@ -75,9 +76,9 @@ def compare(
     specs = list(quantization) if isinstance(quantization, list | tuple) else [quantization]
     prompts = [prompts] if isinstance(prompts, str) else list(prompts)
     if not specs or not prompts:
-        raise ValueError("A comparison needs at least one quantization setting and one prompt.")
+        raise InputError("A comparison needs at least one quantization setting and one prompt.")
     if any(spec is None for spec in specs):
-        raise ValueError("None is not a setting to compare: BF16 is always run as the baseline.")
+        raise InputError("None is not a setting to compare: BF16 is always run as the baseline.")
     # Mistakes should show now, not after minutes of BF16.
     configs = [as_config(spec) for spec in specs]
     check_sources(model, lora)

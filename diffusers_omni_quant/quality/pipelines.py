@@ -13,7 +13,8 @@ import torch
 from diffusers import DiffusionPipeline
 from PIL.Image import Image
 
-from ..hosts.spec import Spec, as_config
+from ..errors import InputError
+from ..planning.spec import Spec, as_config
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +33,7 @@ def device_name() -> str:
 
 def check_offload(offload: str | None) -> None:
     if offload is not None and offload not in OFFLOAD_MODES:
-        raise ValueError(f"Unknown offload mode {offload!r}; choose {' or '.join(OFFLOAD_MODES)}.")
+        raise InputError(f"Unknown offload mode {offload!r}; choose {' or '.join(OFFLOAD_MODES)}.")
 
 
 def check_sources(*sources: str | os.PathLike[str] | None) -> None:
@@ -59,7 +60,7 @@ def load_pipeline(
     )
     if lora is not None:
         if not hasattr(pipe, "load_lora_weights"):
-            raise ValueError(f"{type(pipe).__name__} takes no LoRA.")
+            raise InputError(f"{type(pipe).__name__} takes no LoRA.")
         path = Path(lora)
         source, name = (path.parent, path.name) if path.is_file() else (lora, None)
         pipe.load_lora_weights(
@@ -67,7 +68,7 @@ def load_pipeline(
         )
         # diffusers only warns when no key of a LoRA fits the model.
         if not any(pipe.get_list_adapters().values()):
-            raise ValueError(f"No layer of {type(pipe).__name__} matches the LoRA {lora}.")
+            raise InputError(f"No layer of {type(pipe).__name__} matches the LoRA {lora}.")
         pipe.set_adapters("lora", lora_scale)
     return pipe
 
@@ -90,8 +91,8 @@ def draw(pipe: DiffusionPipeline, prompt: str, seed: int, settings: Mapping[str,
     """One picture. The noise is made on the CPU, so that a seed means the same on every device."""
     name, accepted = type(pipe).__name__, inspect.signature(pipe.__call__).parameters
     if unknown := [key for key in ("prompt", *settings) if key not in accepted]:
-        raise ValueError(f"{name} takes no {' or '.join(map(repr, unknown))} argument.")
+        raise InputError(f"{name} takes no {' or '.join(map(repr, unknown))} argument.")
     images = getattr(pipe(prompt=prompt, generator=torch.Generator().manual_seed(seed), **settings), "images", None)
     if images is None or not isinstance(images[0], Image):
-        raise ValueError(f"{name} did not return a picture; only text-to-image pipelines can be used here.")
+        raise InputError(f"{name} did not return a picture; only text-to-image pipelines can be used here.")
     return images[0]

@@ -8,6 +8,8 @@ import re
 import unicodedata
 from pathlib import Path
 
+from ..errors import InputError
+
 logger = logging.getLogger(__name__)
 
 # UTF-32 comes first because its little-endian mark begins with UTF-16's.
@@ -30,18 +32,18 @@ def _decode(data: bytes, path: Path) -> str:
         if encoding == "utf-8" and not re.search(rb"[\x80-\xff]{3}|[\0\x81\x8d\x8f\x90\x9d]", data):
             logger.warning("%s is not UTF-8 (line %d); reading it as Windows-1252.", path, line)
             return data.decode("cp1252")
-        raise ValueError(f"{path}, line {line}: not {encoding.upper()} text. Save the file as UTF-8.") from None
+        raise InputError(f"{path}, line {line}: not {encoding.upper()} text. Save the file as UTF-8.") from None
 
 
 def read_prompts(path: Path) -> list[str]:
     if path.suffix.lower() in STRUCTURED_SUFFIXES:
-        raise ValueError(f"{path}: a prompts file is plain text with one prompt on each line, not {path.suffix}.")
+        raise InputError(f"{path}: a prompts file is plain text with one prompt on each line, not {path.suffix}.")
     text = _decode(path.read_bytes(), path)
     if "\0" in text:
-        raise ValueError(f"{path} holds NUL bytes, so it is binary or unmarked UTF-16. Save it as UTF-8 text.")
+        raise InputError(f"{path} holds NUL bytes, so it is binary or unmarked UTF-16. Save it as UTF-8 text.")
     # Decomposed accents and no-break spaces look the same as the usual ones, but become other tokens.
     text = unicodedata.normalize("NFC", text).replace("\u00a0", " ")
     lines = (line.strip().strip(PADDING).strip() for line in text.splitlines())
     if not (prompts := [line for line in lines if line]):
-        raise ValueError(f"{path} holds no prompts; write one on each line.")
+        raise InputError(f"{path} holds no prompts; write one on each line.")
     return prompts

@@ -8,7 +8,18 @@
 | `https://huggingface.co/owner/repo/blob/main/x.gguf`   | that file, at that revision              |
 """
 
-from .resolving import find_mmproj, open_stream, resolve
+from .file import File
+from .resolving import locate, projector_beside
+from .saved import SavedWeights, WeightNames, find_weights, store_at
 from .stores import HubOptions
 
-__all__ = ["HubOptions", "find_mmproj", "open_stream", "resolve"]
+__all__ = [
+    "File",
+    "HubOptions",
+    "SavedWeights",
+    "WeightNames",
+    "find_weights",
+    "locate",
+    "projector_beside",
+    "store_at",
+]

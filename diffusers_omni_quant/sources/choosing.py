@@ -6,6 +6,7 @@ import difflib
 import re
 from pathlib import PurePosixPath
 
+from ..errors import InputError
 from ..ggml import part_names
 from .references import Reference
 from .stores import Store
@@ -21,7 +22,7 @@ def choose_file(reference: Reference, suffix: str, mmproj: bool = False) -> str:
     store, path, tag = reference.store, reference.path, reference.tag
     if path and store.has(path):
         if tag and not _has_tag(path, tag):
-            raise ValueError(f"{store.locate(path)} is a file, so :{tag} has nothing to choose from. Leave it out.")
+            raise InputError(f"{store.locate(path)} is a file, so :{tag} has nothing to choose from. Leave it out.")
         return part_names(path)[0]
 
     kind = f"mmproj {suffix} file" if mmproj else f"{suffix} file"
@@ -39,7 +40,7 @@ def choose_file(reference: Reference, suffix: str, mmproj: bool = False) -> str:
     if not matches:
         raise FileNotFoundError(f"There is no {wanted} in {store}.{_offer(store, inside)}")
     if len(matches) > 1:
-        raise ValueError(f"There is more than one {wanted} in {store}.{_offer(store, matches)}")
+        raise InputError(f"There is more than one {wanted} in {store}.{_offer(store, matches)}")
     return matches[0]
 
 
@@ -53,7 +54,7 @@ def choose_projector(store: Store, model: str) -> str | None:
         if namesakes:
             return max(namesakes, key=lambda name: len(_model_name(name)))
         if len(beside) > 1:
-            raise ValueError(f"More than one mmproj file could belong to {store.locate(model)}.{_offer(store, beside)}")
+            raise InputError(f"More than one mmproj file could belong to {store.locate(model)}.{_offer(store, beside)}")
         if beside:
             return beside[0]
     return None

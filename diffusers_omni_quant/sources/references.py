@@ -10,6 +10,7 @@ from urllib.parse import unquote, urlsplit
 
 from huggingface_hub import constants
 
+from ..errors import InputError
 from .stores import Folder, HubOptions, Repository, Store
 
 _HUB_HOSTS = ("huggingface.co", "www.huggingface.co", "hf.co")
@@ -32,7 +33,7 @@ class Reference:
 def parse_reference(reference: str | os.PathLike[str], options: HubOptions) -> Reference:
     text = os.fspath(reference).strip()
     if not text:
-        raise ValueError(f"The checkpoint reference is empty. Give {_FORMS}.")
+        raise InputError(f"The checkpoint reference is empty. Give {_FORMS}.")
     place, tag = text, None
     if (tagged := _TAGGED.fullmatch(text)) and not _local(text).exists():
         place, tag = tagged["place"], tagged["tag"]
@@ -63,4 +64,4 @@ def _parse_url(text: str, tag: str | None, options: HubOptions) -> Reference:
             return Reference(Repository(match["repo"], None, options), tag=tag)
         if at := _AT_REVISION.fullmatch(match["path"]):
             return Reference(Repository(match["repo"], unquote(at["revision"]), options), unquote(at["path"]), tag)
-    raise ValueError(f"{text} is not in a model repository of the Hugging Face Hub. Download it, and give its path.")
+    raise InputError(f"{text} is not in a model repository of the Hugging Face Hub. Download it, and give its path.")

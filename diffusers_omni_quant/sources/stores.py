@@ -11,6 +11,8 @@ from typing import BinaryIO, cast
 import huggingface_hub as hub
 from huggingface_hub.errors import LocalEntryNotFoundError, RepositoryNotFoundError, RevisionNotFoundError
 
+from ..errors import InputError
+
 LISTING_TIMEOUT_SECONDS = 30
 FOLDER_DEPTH = 3  # Keeps a reference such as "~" from walking a whole disk.
 
@@ -63,6 +65,7 @@ class Repository:
         self.why_offline: str | None = None
         if options.local_files_only or hub.is_offline_mode():
             self.why_offline = "local_files_only is set" if options.local_files_only else "HF_HUB_OFFLINE is set"
+        self._commit: str | None = None
         self.files = self._list()
 
     def __str__(self) -> str:
@@ -84,17 +87,21 @@ class Repository:
             local_files_only=self.why_offline is not None,
             force_download=self.options.force_download,
         )
+        # A header may have been read from the commit that was listed, and must not be used with another's bytes.
+        if self._commit is not None and self._commit not in Path(path).parts:
+            raise InputError(f"{self.repo_id} changed while {name} was in use. Load it again.")
         return Path(path)
 
     def open(self, name: str) -> BinaryIO:
         """A stream whose reads are range requests, unless the cache has the file."""
-        cached = hub.try_to_load_from_cache(self.repo_id, name, cache_dir=self.cache_dir, revision=self.revision)
+        revision = self._commit or self.revision
+        cached = hub.try_to_load_from_cache(self.repo_id, name, cache_dir=self.cache_dir, revision=revision)
         if isinstance(cached, str) and not self.options.force_download:
             return Path(cached).open("rb")
         if self.why_offline:
-            raise ValueError(f"force_download cannot apply to {self.locate(name)}: {self.why_offline}.")
+            raise InputError(f"force_download cannot apply to {self.locate(name)}: {self.why_offline}.")
         remote = hub.HfFileSystem(token=self.options.token, skip_instance_cache=True)
-        return cast(BinaryIO, remote.open(self.locate(name), revision=self.revision, cache_type="none"))
+        return cast(BinaryIO, remote.open(self.locate(name), revision=revision, cache_type="none"))
 
     def _list(self) -> list[str]:
         if self.why_offline:
@@ -107,6 +114,7 @@ class Repository:
         except Exception as error:  # Each major version of huggingface_hub raises another HTTP library's errors.
             self.why_offline = f"asking the Hub failed with {type(error).__name__}"
             return self._list_cache(error)
+        self._commit = info.sha
         return sorted(sibling.rfilename for sibling in info.siblings or ())
 
     def _list_cache(self, hub_error: Exception | None) -> list[str]:

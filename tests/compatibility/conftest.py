@@ -1,5 +1,4 @@
 import functools
-import itertools
 from unittest import mock
 
 import pytest
@@ -10,7 +9,12 @@ from tests.support.models import build
 
 from .subjects import BACKENDS, Subject, twin_of
 
-MATRIX = list(itertools.product(("flux2", "mistral3"), BACKENDS, ("fused", "stock")))
+# Pairwise: each backend meets each host and each forward, and each host meets each forward.
+MATRIX = [
+    (name, backend, "fused" if (name == "flux2") == (backend in ("fp8", "int8", "gguf")) else "stock")
+    for backend in BACKENDS
+    for name in ("flux2", "mistral3")
+]
 _SIZES = {"flux2": {"num_layers": 1}, "mistral3": {"num_hidden_layers": 2}, "qwen3": {"num_hidden_layers": 2}}
 
 

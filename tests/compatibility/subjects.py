@@ -11,16 +11,18 @@ import torch
 from diffusers.hooks import apply_group_offloading
 from torch import nn
 
-from diffusers_omni_quant import FP8Config, GGUFConfig, miniature, pipeline_config, report
-from diffusers_omni_quant.loader import packed_layers
+from diffusers_omni_quant import FP8Config, GGUFConfig, INT8Config, miniature, pipeline_config, report
+from diffusers_omni_quant.layers import packed_layers
 from tests.support.models import ENCODERS, relative_error, run
 
 BACKENDS = {
     "fp8": FP8Config,
     "gguf": lambda **options: GGUFConfig(quant_type="Q4_K_M", **options),
     "gguf_fp8": lambda **options: GGUFConfig(quant_type="Q4_K_M", compute="fp8", **options),
+    "int8": INT8Config,
+    "gguf_int8": lambda **options: GGUFConfig(quant_type="Q4_K_M", compute="int8", **options),
 }
-# FP8 products round their activations, which the twin does not.
+# 8-bit products round their activations, which the twin does not.
 EXACT, ROUNDED = 5e-4, 0.09
 
 BLOCKS = {"offload_type": "block_level", "num_blocks_per_group": 1}
@@ -40,7 +42,7 @@ MODES = [
 
 
 def tolerance_of(backend):
-    return EXACT if backend == "gguf" else ROUNDED
+    return EXACT if backend == "gguf" else ROUNDED / 2 if "int8" in backend else ROUNDED
 
 
 def twin_of(model, folder):

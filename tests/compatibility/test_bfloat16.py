@@ -1,38 +1,29 @@
-"""The rest of the matrix is float32. In bfloat16, q, k and v share a kernel that is handed the weights' addresses."""
+"""The rest of the matrix is float32. In bfloat16 the products add the bias and write their output themselves."""
 
 import copy
-from unittest import mock
 
 import pytest
 import torch
 
-from diffusers_omni_quant.kernels import joint_gemm
 from tests.support.models import relative_error
 
 from .subjects import MODES, ROUNDED, offload
 
 CASES = [
-    ("flux2", "fp8"),
+    ("flux2", "int8"),
     ("mistral3", "fp8"),
     pytest.param(("flux2", "gguf_fp8"), marks=pytest.mark.gpu),
-    pytest.param(("mistral3", "gguf_fp8"), marks=pytest.mark.gpu),
+    pytest.param(("mistral3", "gguf_int8"), marks=pytest.mark.gpu),
 ]
 
 
 @pytest.fixture(params=CASES, ids="-".join)
-def subject(request, make_subject, device):
-    if not joint_gemm.is_hopper(device):
-        pytest.skip("the joint product runs on Hopper only")
+def subject(request, make_subject):
     return make_subject(*request.param, dtype=torch.bfloat16)
 
 
-def checked(subject, model=None, joint=True):
-    """The output, which is close to the twin's, and came by the joint product or not."""
-    operation = joint_gemm.joint_gemm
-    with mock.patch.object(operation, "run", wraps=operation.run) as run:
-        output = subject.check(model, dtype=torch.bfloat16)
-    assert (run.called, operation.failure) == (joint, None)
-    return output
+def checked(subject, model=None):
+    return subject.check(model, dtype=torch.bfloat16)
 
 
 @pytest.mark.parametrize("mode", [mode for mode in MODES if mode.values[0].startswith(("model", "block"))])
@@ -46,7 +37,7 @@ def test_offload_changes_nothing(subject, mode, tmp_path):
 def test_an_adapter_comes_and_goes(subject):
     plain = checked(subject)
     subject.load_lora()
-    assert relative_error(plain, checked(subject, joint=False)) > 2 * ROUNDED
+    assert relative_error(plain, checked(subject)) > 2 * ROUNDED
     subject.each_pipeline("unload_lora_weights")
     assert torch.equal(checked(subject), plain)
 
@@ -67,4 +58,4 @@ def test_inductor(subject):
         subject.model.compile(fullgraph=True)
     else:  # Compiled whole, FLUX.2 rounds `timestep * 1000` differently from the eager twin.
         subject.model.compile_repeated_blocks(fullgraph=True)
-    checked(subject, joint=False)
+    checked(subject)

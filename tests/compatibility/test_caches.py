@@ -68,9 +68,10 @@ def test_attention_caches_take_the_stock_forward_until_disabled(transformer, cac
 
 
 # On Qwen-Image, because diffusers' first-block cache fails on FLUX.2, quantized or not.
-@pytest.mark.parametrize("cache", BLOCK_CACHES)
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("fused", [True, False])
+@pytest.mark.parametrize(
+    ("cache", "backend", "fused"),
+    [(cache, backend, (i + j) % 2 == 0) for i, cache in enumerate(BLOCK_CACHES) for j, backend in enumerate(BACKENDS)],
+)
 def test_block_caches_keep_the_fused_forward(make_subject, cache, backend, fused):
     subject = make_subject("qwen_image", backend, fused)
     uncached = check_cache(subject, lambda model: model.enable_cache(BLOCK_CACHES[cache](model)))

@@ -8,14 +8,14 @@ import pytest
 import torch
 
 from diffusers_omni_quant import report
-from diffusers_omni_quant.loader import packed_layers
+from diffusers_omni_quant.layers import packed_layers
 from tests.support.models import relative_error, run
 
 from .subjects import BACKENDS, EXACT, draw, load_miniature, twin_of
 
 
 def payload(model):
-    return [p.detach().cpu().clone() for p in model.parameters() if not p.is_floating_point()]
+    return [p.cpu().clone() for p in model.state_dict().values() if not p.is_floating_point()]
 
 
 def same(tensors, others):
@@ -80,7 +80,7 @@ def test_loading_in_inference_mode(make_subject, loud_checkpoint, device, name):
 
 
 @pytest.mark.parametrize("name", ["flux2", "flux1", "wan"])
-@pytest.mark.parametrize("backend", ["fp8", "gguf"])
+@pytest.mark.parametrize("backend", ["fp8", "int8", "gguf"])
 def test_joined_qkv_projections_stay_quantized(make_subject, name, backend):
     subject = make_subject(name, backend)
     before, size = subject.run(), report(subject.model).to_dict()["bytes"]
@@ -127,7 +127,7 @@ def test_t5_in_float16_keeps_its_float32_layers(checkpoint, device, backend):
     assert error < (0.01 if backend == "gguf" else 0.09)
 
 
-@pytest.mark.parametrize("backend", ["fp8", "gguf"])
+@pytest.mark.parametrize("backend", ["int8", "gguf"])
 def test_from_pipe_and_casting_a_pipeline(device, backend):
     pipeline = load_miniature(backend).to(device)
     before, packed = draw(pipeline), payload(pipeline.transformer)

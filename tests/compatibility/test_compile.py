@@ -32,7 +32,8 @@ class Graphs(CompileCounterWithBackend):
 
     def check_operations(self, subject):
         assert self.calls("activate") == subject.fused
-        assert self.calls("fp8_gemm") == (subject.backend != "gguf")
+        for product in ("fp8", "int8"):
+            assert self.calls(f"{product}_gemm") == (product in subject.backend)
 
 
 # Tracing is slow, so these cover each host with each forward, and each backend at least once.
@@ -40,8 +41,8 @@ class Graphs(CompileCounterWithBackend):
     ("name", "backend", "fused"),
     [
         ("flux2", "fp8", False),
-        ("flux2", "gguf_fp8", True),
-        ("mistral3", "fp8", True),
+        ("flux2", "gguf_int8", True),
+        ("mistral3", "int8", True),
         ("mistral3", "gguf", False),
     ],
 )
@@ -53,7 +54,7 @@ def test_a_whole_model_is_one_graph(make_subject, name, backend, fused):
     graphs.check_operations(subject)
 
 
-@pytest.mark.parametrize(("backend", "fused"), [("fp8", True), ("gguf", False)])
+@pytest.mark.parametrize(("backend", "fused"), [("int8", True), ("gguf", False)])
 def test_repeated_blocks_with_a_lora_need_one_graph_a_class_at_any_resolution(make_subject, backend, fused):
     transformer = make_subject("flux2", backend, fused)
     plain, graphs = transformer.run(), Graphs()
@@ -102,9 +103,9 @@ def test_more_block_types_than_the_recompile_limit(loud_checkpoint, device):
     assert graphs.frame_count == 4  # The double block, and three kinds of single block.
 
 
-@pytest.mark.parametrize("name", ["qwen_image", "z_image"])
-def test_other_families_compile_fused(make_subject, name):
-    subject, graphs = make_subject(name, "fp8"), Graphs("aot_eager")
+@pytest.mark.parametrize(("name", "backend"), [("qwen_image", "int8"), ("z_image", "fp8")])
+def test_other_families_compile_fused(make_subject, name, backend):
+    subject, graphs = make_subject(name, backend), Graphs("aot_eager")
     eager = subject.run()
     subject.model.compile_repeated_blocks(backend=graphs, fullgraph=True)
     assert relative_error(subject.check(), eager) < 1e-2
@@ -128,7 +129,7 @@ def test_the_devices_own_choice_of_path_compiles(make_subject, monkeypatch):
     with torch.no_grad():
         compiled = torch.compile(layer, backend=graphs, fullgraph=True)
         assert torch.equal(compiled(x, position_embeddings=rotation), layer(x, position_embeddings=rotation))
-    assert graphs.calls("fp8_gemm") == layer.mlp.up_proj.runs_fp8(subject.device)
+    assert graphs.calls("fp8_gemm") == (layer.mlp.up_proj.product_obstacle(subject.device) is None)
 
 
 def test_gradients_pass_through_compiled_layers(make_subject, device):
@@ -141,7 +142,7 @@ def test_gradients_pass_through_compiled_layers(make_subject, device):
 
 
 @pytest.mark.parametrize(
-    "backend", ["fp8", pytest.param("gguf", marks=pytest.mark.gpu), pytest.param("gguf_fp8", marks=pytest.mark.gpu)]
+    "backend", ["int8", *(pytest.param(backend, marks=pytest.mark.gpu) for backend in ("fp8", "gguf", "gguf_int8"))]
 )
 def test_inductor(make_subject, backend):
     subject = make_subject("flux2", backend)

@@ -12,7 +12,7 @@ import torch
 import transformers
 from PIL import Image
 
-from .subjects import BACKENDS, EXACT
+from .subjects import EXACT
 
 ROOT = Path(__file__).parents[2]
 EXAMPLE = ROOT / "examples" / "distributed.py"
@@ -23,7 +23,8 @@ CLASSES = {
     "mistral3": transformers.Mistral3ForConditionalGeneration,
 }
 CASES = [
-    *(("flux2", backend, "fused", mode) for backend in BACKENDS for mode in ("ulysses", "ring", "shard")),
+    *(("flux2", backend, "fused", mode) for backend in ("int8", "gguf") for mode in ("ulysses", "ring", "shard")),
+    ("flux2", "gguf_int8", "fused", "shard"),
     *(("flux2", "fp8", "stock", mode) for mode in ("ulysses", "ring", "shard")),
     ("flux2", "gguf", "fused", "shard+ulysses+lora"),
     ("qwen_image", "fp8", "fused", "ulysses"),

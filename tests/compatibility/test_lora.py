@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from diffusers_omni_quant import FP8Config
-from diffusers_omni_quant.loader import packed_layers
+from diffusers_omni_quant.layers import packed_layers
 from tests.support.models import inputs, main_output, relative_error
 
 from .subjects import EXACT, ROUNDED, lora_weights, prefixed, twin_of
@@ -75,7 +75,7 @@ def test_fused_adapters_outlive_unloading_and_dequantizing(subject):
     assert relative_error(subject.run(), subject.run(subject.twin)) < EXACT
 
 
-@pytest.mark.parametrize("backend", ["fp8", "gguf", "gguf_fp8"])
+@pytest.mark.parametrize("backend", ["fp8", "int8", "gguf", "gguf_int8"])
 def test_a_fused_adapter_far_below_one_quantization_step_keeps_its_effect(make_subject, device, backend):
     subject = make_subject("flux2", backend)
     x = torch.randn(3, 256, device=device)

@@ -9,7 +9,7 @@ from tests.support.models import run
 
 from .subjects import BACKENDS
 
-CASES = [f"{name}-{backend}" for name, backend in itertools.product(("flux2", "mistral3"), ("fp8", "gguf"))]
+CASES = [f"{name}-{backend}" for name, backend in itertools.product(("flux2", "mistral3"), ("fp8", "int8", "gguf"))]
 
 
 @pytest.fixture(scope="module")

@@ -3,7 +3,7 @@ import pytest
 import torch
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 
-from diffusers_omni_quant.loader import packed_layers
+from diffusers_omni_quant.layers import packed_layers
 from tests.support.models import relative_error
 
 from .subjects import BACKENDS, LEAVES, MODES, draw, load_miniature, lora_weights, offload, prefixed, stock_blocks
@@ -90,7 +90,7 @@ def test_dequantize_refuses_weights_that_hooks_hold(make_subject, mode, tmp_path
 
 
 @pytest.mark.parametrize("name", ["flux2", "mistral3"])
-@pytest.mark.parametrize("backend", ["fp8", "gguf"])
+@pytest.mark.parametrize("backend", ["int8", "gguf"])
 @pytest.mark.parametrize("place", ["disk", pytest.param("cpu", marks=pytest.mark.gpu)])
 def test_a_device_map_that_offloads_one_block(make_subject, loud_checkpoint, device, tmp_path, name, backend, place):
     subject = make_subject(name, backend)
@@ -151,7 +151,7 @@ PIPELINE_MODES = {
 }
 
 
-@pytest.mark.parametrize("backend", ["fp8", pytest.param("gguf", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("backend", ["int8", pytest.param("gguf", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(
     "mode", [pytest.param(mode, marks=[] if mode == "group" else [pytest.mark.gpu]) for mode in PIPELINE_MODES]
 )

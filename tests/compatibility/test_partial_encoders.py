@@ -9,8 +9,8 @@ import torch
 import transformers
 
 from diffusers_omni_quant import GGUFConfig
-from diffusers_omni_quant.hosts.quantizer import requesting
-from diffusers_omni_quant.layers import GGUFEmbedding, MissingPartError
+from diffusers_omni_quant.hosts.building import requesting
+from diffusers_omni_quant.layers import MissingPartError, QuantizedEmbedding
 from tests.support.gguf_files import random_blocks, write_gguf
 from tests.support.models import inputs, relative_error
 
@@ -44,7 +44,7 @@ def tied_file(loud_checkpoint, tmp_path_factory):
 def tied(loud_checkpoint, tied_file, device):
     model_class, folder = loud_checkpoint("qwen3")
     model = model_class.from_pretrained(folder, dtype=torch.float32, quantization_config=GGUFConfig(tied_file))
-    assert isinstance(model.model.embed_tokens, GGUFEmbedding)
+    assert isinstance(model.model.embed_tokens, QuantizedEmbedding)
     return model.to(device)
 
 

@@ -6,8 +6,6 @@ import pytest
 import torch
 
 from diffusers_omni_quant import miniature, report
-from diffusers_omni_quant.backends.fp8 import FP8Backend
-from diffusers_omni_quant.backends.gguf import GGUFBackend
 
 from .subjects import BACKENDS, draw, load_miniature, offload
 
@@ -20,11 +18,10 @@ def test_shards_reload_identically_without_quantizing_again(subject, tmp_path, m
     subject.model.save_pretrained(tmp_path, max_shard_size="500KB")
     assert len(list(tmp_path.glob("*-of-*.safetensors"))) > 1
     text = (tmp_path / "config.json").read_text()
-    assert json.loads(text)["quantization_config"]["format_version"] == 1
+    assert json.loads(text)["quantization_config"]["format_version"] == (2 if "int8" in subject.backend else 1)
     assert str(tmp_path.parent) not in text
 
-    for backend in (FP8Backend, GGUFBackend):
-        monkeypatch.delattr(backend, "payload")
+    monkeypatch.delattr("diffusers_omni_quant.loading.applying.make_payload")
     reloaded, info = type(subject.model).from_pretrained(tmp_path, dtype=torch.float32, output_loading_info=True)
     assert not any(info.values())
     assert torch.equal(subject.check(reloaded.to(subject.device)), subject.run())
@@ -66,9 +63,9 @@ def test_a_newer_format_is_refused_by_name(make_subject, tmp_path, name):
     subject = make_subject(name, "fp8")
     subject.model.save_pretrained(tmp_path)
     config = json.loads((tmp_path / "config.json").read_text())
-    config["quantization_config"] |= {"format_version": 2, "a_later_option": True}
+    config["quantization_config"] |= {"format_version": 3, "a_later_option": True}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    with pytest.raises(ValueError, match="format version 2"):
+    with pytest.raises(ValueError, match="format version 3"):
         reload(subject, tmp_path)
 
 

@@ -14,7 +14,7 @@ from diffusers.models import attention_dispatch
 from torch.distributed.device_mesh import init_device_mesh
 
 from diffusers_omni_quant import miniature
-from diffusers_omni_quant.loader import packed_layers
+from diffusers_omni_quant.layers import packed_layers
 from tests.support.models import ENCODERS, inputs, main_output, relative_error
 
 from .subjects import BACKENDS, lora_weights, stock_blocks
@@ -80,6 +80,7 @@ def main(root, rank):
             with (
                 mock.patch("diffusers_omni_quant.fusion.guard.device_obstacle", lambda device: None),
                 mock.patch("diffusers_omni_quant.kernels.fp8_gemm.fp8_obstacle", lambda device: None),
+                mock.patch("diffusers_omni_quant.kernels.int8_gemm.int8_obstacle", lambda device: None),
             ):
                 results[f"{name}-{backend}-{forward}-{mode}"] = measure(model, name, mode)
     (root / f"results{rank}.json").write_text(json.dumps(results))

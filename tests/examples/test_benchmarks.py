@@ -47,10 +47,10 @@ def work(tmp_path_factory):
         ("dev", "diffusers-gguf", "another quantizer"),
         ("dev", "fp8+lora+shapes", "FP8 GEMM; fused blocks"),
         ("dev", "fp8+unfused", "FP8 GEMM; stock forward (fused=False)"),
-        ("dev", "Q4_K+fp8", "decode, FP8 GEMM; fused blocks"),
+        ("dev", "Q4_K+int8", "decode, INT8 GEMM; fused blocks"),
         ("dev", "Q4_K+online", "decode, dense GEMM; fused blocks"),
         pytest.param("dev", "Q4_K+cap8", "decode, dense GEMM; fused blocks", marks=pytest.mark.gpu),
-        ("qwen-image", "fp8+shapes", "FP8 GEMM; fused blocks"),
+        ("qwen-image", "int8+shapes", "decode, dense GEMM; fused blocks"),
         ("z-image", "fp8+shapes", "FP8 GEMM; fused blocks"),
         ("mistral", "bf16", None),
         ("mistral", "fp8+trim", "FP8 GEMM; fused blocks"),
@@ -89,7 +89,7 @@ def test_a_misspelt_variant_is_refused(example, variant):
 @pytest.mark.parametrize(
     ("case", "methods"),
     [
-        ("fp8", ["omni_fp8", "omni_fp8"]),
+        ("int8", ["omni_int8", "omni_int8"]),
         ("fp8-encoder", ["omni_fp8", None]),
         ("gguf-fp8", ["omni_fp8", "omni_gguf"]),
         ("gguf-24", ["omni_gguf", "omni_gguf"]),

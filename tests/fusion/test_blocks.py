@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from diffusers_omni_quant import FP8Config, GGUFConfig, report
+from diffusers_omni_quant import FP8Config, GGUFConfig, INT8Config, report
 from diffusers_omni_quant.fusion import FUSIONS
 from tests.support.models import inputs, relative_error
 
@@ -14,6 +14,8 @@ pytestmark = pytest.mark.usefixtures("fast_paths")
 
 CONFIGS = {
     "fp8": FP8Config,
+    "int8": INT8Config,
+    "gguf int8": lambda **options: GGUFConfig(quant_type="Q8_0", compute="int8", **options),
     "gguf": lambda **options: GGUFConfig(quant_type="Q8_0", **options),
     "gguf fp8": lambda **options: GGUFConfig(quant_type="Q4_0", compute="fp8", **options),
 }
@@ -72,10 +74,14 @@ def assert_as_close_as_unfused(checkpoint, device, case, config, dtype, edit=Non
         assert with_fusion <= 1.1 * without < 0.3
 
 
-@pytest.mark.parametrize("case", BLOCKS)
+# Each block meets each product once. Formats and float16 take turns.
 @pytest.mark.parametrize(
-    ("config", "dtype"),
-    [("fp8", torch.bfloat16), ("fp8", torch.float16), ("gguf", torch.bfloat16), ("gguf fp8", torch.bfloat16)],
+    ("case", "config", "dtype"),
+    [
+        (case, config, torch.float16 if (index + turn) % 3 == 0 else torch.bfloat16)
+        for index, case in enumerate(BLOCKS)
+        for turn, config in enumerate(("gguf", *(("fp8", "gguf int8") if index % 2 else ("gguf fp8", "int8"))))
+    ],
     ids=str,
 )
 @torch.no_grad()
@@ -89,6 +95,20 @@ def test_a_block_with_some_dense_layers(checkpoint, device):
         return FP8Config(["to_k", "linear_out"], **options)
 
     assert_as_close_as_unfused(checkpoint, device, "flux2 double", config, torch.bfloat16, batch=1)
+
+
+@torch.no_grad()
+def test_one_block_mixes_formats_and_products(checkpoint, device):
+    model_class, folder = checkpoint("flux2")
+    model, other = (
+        model_class.from_pretrained(folder, quantization_config=c()).to(device) for c in (INT8Config, FP8Config)
+    )
+    model.transformer_blocks[1].attn.to_k = other.transformer_blocks[1].attn.to_k
+    dense = model_class.from_pretrained(folder).to(device)
+    call = recorded_call(dense, "flux2", "transformer_blocks.1", device)
+    for actual, expected in zip(model.transformer_blocks[1](**call), dense.transformer_blocks[1](**call), strict=True):
+        assert relative_error(actual, expected) < 0.04
+    assert all(block.fused for block in report(model).components["model"].blocks)
 
 
 def masked(call):

@@ -7,8 +7,6 @@ from diffusers.models.transformers import transformer_flux2
 from torch import nn
 
 from diffusers_omni_quant import FP8Config, report
-from diffusers_omni_quant.fusion.steps import norm_project
-from diffusers_omni_quant.kernels import joint_gemm, runtime
 from tests.support.models import inputs, relative_error, run
 
 pytestmark = pytest.mark.usefixtures("fast_paths")
@@ -139,65 +137,3 @@ def test_the_user_s_attention_backend_holds(load, device, monkeypatch):
         processor._attention_backend = name
     run(model, "flux2", device)
     assert (len(calls), notes(model)) == (4, {})
-
-
-@pytest.fixture
-def joint_calls(monkeypatch, device):
-    """The number of weights in each joint product."""
-    if not joint_gemm.is_hopper(device):
-        pytest.skip("the joint product runs on Hopper only")
-    calls, run_operation = [], joint_gemm.joint_gemm.run
-    monkeypatch.setattr(joint_gemm.joint_gemm, "run", lambda *args: calls.append(len(args[2])) or run_operation(*args))
-    return calls
-
-
-@torch.no_grad()
-def test_short_inputs_take_joint_products_that_agree_with_separate_ones(checkpoint, device, joint_calls, monkeypatch):
-    model_class, folder = checkpoint("qwen3", attention_bias=True)
-    model = model_class.from_pretrained(folder, dtype=torch.bfloat16, quantization_config=FP8Config()).to(device)
-    attention = model.model.layers[0].self_attn
-    layers = attention.q_proj, attention.k_proj, attention.v_proj
-    attention.q_proj.bias.normal_()
-    attention.k_proj.bias = None
-    attention.v_proj.bias.normal_()
-    x = torch.randn(2, 5, model.config.hidden_size, device=device, dtype=torch.bfloat16)
-    norm = nn.RMSNorm(x.shape[2], 1e-6, elementwise_affine=False)
-
-    joint = norm_project(x, norm, None, None, *layers)
-    monkeypatch.setattr(joint_gemm, "MOST_TOKENS", 9)
-    separate = norm_project(x, norm, None, None, *layers)
-
-    assert joint_calls == [3]
-    assert max(relative_error(*pair) for pair in zip(joint, separate, strict=True)) < 0.005
-
-
-def test_lone_products_take_the_joint_kernel_in_short_encoder_calls_only(checkpoint, device, joint_calls, monkeypatch):
-    def weight_counts(family):
-        model_class, folder = checkpoint(family)
-        model = model_class.from_pretrained(folder, dtype=torch.bfloat16, quantization_config=FP8Config()).to(device)
-        joint_calls.clear()
-        run(model, family, device, torch.bfloat16)
-        return set(joint_calls)
-
-    assert weight_counts("flux2") == {3}
-    tokens = inputs("mistral3", device)["input_ids"].numel()
-    monkeypatch.setattr(joint_gemm, "MOST_TOKENS_ALONE", tokens)
-    assert weight_counts("mistral3") == {1, 2, 3}
-    monkeypatch.setattr(joint_gemm, "MOST_TOKENS_ALONE", tokens - 1)
-    assert weight_counts("mistral3") == {2, 3}
-
-
-def test_a_failed_joint_product_leaves_blocks_fused_and_shows(checkpoint, device, joint_calls, monkeypatch):
-    model_class, folder = checkpoint("qwen3")
-    model = model_class.from_pretrained(folder, dtype=torch.bfloat16, quantization_config=FP8Config()).to(device)
-    run(model, "qwen3", device)
-    assert joint_calls == [3, 1, 2, 1] * len(model.model.layers)
-
-    joint_calls.clear()
-    monkeypatch.setattr(runtime, "_failures", {})
-    with pytest.warns(UserWarning, match="joint_gemm"):
-        runtime.note_failure("The joint_gemm kernel", RuntimeError("out of shared memory"))
-    run(model, "qwen3", device)
-    assert joint_calls == []
-    blocks = report(model).components["model"].blocks
-    assert {(block.fused, "out of shared memory" in block.note) for block in blocks} == {(True, True)}

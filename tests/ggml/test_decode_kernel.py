@@ -4,9 +4,12 @@ import numpy as np
 import pytest
 import torch
 
-from diffusers_omni_quant.ggml import FORMATS, decode, decode_to_fp8, decoding
+from diffusers_omni_quant.ggml import ENCODABLE, FORMATS, decode, decode_to_operand, decoding
 from diffusers_omni_quant.ggml.decode_kernel import NUM_WARPS, TILE, constants, decode_kernel
+from diffusers_omni_quant.kernels.rotation import group_for
+from diffusers_omni_quant.kernels.rows import E4M3
 from diffusers_omni_quant.kernels.runtime import triton
+from tests.support.exact import rotate_exactly
 from tests.support.gguf_files import dequantize, random_blocks
 from tests.support.triton_tools import INTERPRETED, split_fp8_pairs
 
@@ -49,8 +52,20 @@ def test_fp8_is_scaled_per_row_and_saturates(ggml_type, device):
     expected = (weights * (1 / row_scale[:, None])).clamp(-448, 448).to(torch.float8_e4m3fn)
     strided_scale = row_scale.to(device).repeat_interleave(2)[::2]
     assert torch.equal(
-        decode_to_fp8.kernel(packed.to(device), ggml_type, strided_scale).cpu().float(), expected.float()
+        decode_to_operand.kernel(packed.to(device), ggml_type, strided_scale, *E4M3).cpu().float(), expected.float()
     )
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize(("ggml_type", "columns"), [*((name, 768) for name in FORMATS), ("Q8_0", 576), ("Q4_0", 96)])
+def test_int8_is_rotated_and_rounded_to_the_nearest_step(ggml_type, columns, device):
+    packed, rotation = random_blocks(ggml_type, 7, columns, seed=2), group_for(columns)
+    exact = rotate_exactly(torch.from_numpy(dequantize(packed, ggml_type)), rotation)
+    row_scale = (exact.abs().amax(1) / 127).float()
+    out = decode_to_operand.kernel(
+        torch.from_numpy(packed).to(device), ggml_type, row_scale.to(device), torch.int8, rotation
+    )
+    assert (out.cpu() - exact / row_scale[:, None]).abs().max() < 0.501
 
 
 @pytest.mark.kernel
@@ -73,19 +88,19 @@ def test_offsets_past_32_bits(device):
     row_scale = torch.full([len(packed)], 1e-3, device=device)
     last = decode.kernel(packed, "Q8_0", torch.bfloat16)[-8:].clone()
     assert torch.equal(last, decode.reference(packed[-8:], "Q8_0", torch.bfloat16))
-    last = decode_to_fp8.kernel(packed, "Q8_0", row_scale)[-8:].float()
-    assert torch.equal(last, decode_to_fp8.reference(packed[-8:], "Q8_0", row_scale[-8:]).float())
+    last = decode_to_operand.kernel(packed, "Q8_0", row_scale, *E4M3)[-8:].float()
+    assert torch.equal(last, decode_to_operand.reference(packed[-8:], "Q8_0", row_scale[-8:], *E4M3).float())
 
 
 def test_a_miscompiled_fp8_decoder_is_caught_on_first_use(monkeypatch):
     packed, weights = sample("Q8_0")
     row_scale = weights.abs().amax(1) / 448
-    half_wrong = decode_to_fp8.reference(packed, "Q8_0", row_scale)
+    half_wrong = decode_to_operand.reference(packed, "Q8_0", row_scale, *E4M3)
     half_wrong.view(torch.uint8)[:, ::2] = 0x3F
     monkeypatch.setattr(decoding, "launch", lambda *arguments: half_wrong)
     monkeypatch.setattr(decoding, "_checked", set())
     with pytest.raises(RuntimeError, match="differs from the torch decoder"):
-        decode_to_fp8.kernel(packed, "Q8_0", row_scale)
+        decode_to_operand.kernel(packed, "Q8_0", row_scale, *E4M3)
 
 
 def compile_as_launched(layout, dtype, arch):
@@ -93,11 +108,16 @@ def compile_as_launched(layout, dtype, arch):
     from triton.backends.compiler import GPUTarget
 
     types = {"packed": "*u8", "blocks": "i32", "blocks_per_row": "i32"}
-    types |= {"out": "*bf16"} if dtype == torch.bfloat16 else {"out": "*fp8e4nv", "row_scale": "*fp32"}
+    types |= (
+        {"out": "*bf16"}
+        if dtype == torch.bfloat16
+        else {"out": "*i8" if dtype == torch.int8 else "*fp8e4nv", "row_scale": "*fp32"}
+    )
     if layout.table is not None:
         types["table"] = {"int8": "*i8", "float32": "*fp32"}[layout.table().dtype.name]
     names, values = decode_kernel.arg_names, constants(layout, dtype, TILE, NUM_WARPS)
     fixed = {name: None for name in names if name not in types} | dict(zip(names[-len(values) :], values, strict=True))
+    fixed["ROTATION"] = 256 if dtype == torch.int8 else 1
     aligned = {(names.index(name),): [["tt.divisibility", 16]] for name in ("packed", "out", "table") if name in types}
     source = triton.compiler.ASTSource(
         decode_kernel, {name: types.get(name, "constexpr") for name in names}, fixed, aligned
@@ -124,3 +144,13 @@ def test_compiles_to_wide_stores_with_no_exchange_between_threads(ggml_type, dty
     assert compiled.metadata.shared == 0
     assert "shfl." not in compiled.asm["ptx"]
     assert not split_fp8_pairs(compiled.asm["ptx"])
+
+
+@pytest.mark.skipif(triton is None or INTERPRETED, reason="needs Triton's compiler")
+@pytest.mark.parametrize(
+    ("ggml_type", "arch"), [*((name, 86) for name in ENCODABLE), *(("Q4_K", arch) for arch in (80, 89, 90, 120))]
+)
+def test_compiles_to_int8_with_no_shared_memory_and_no_fp8(ggml_type, arch):
+    compiled = compile_as_launched(FORMATS[ggml_type], torch.int8, arch)
+    assert compiled.metadata.shared == 0
+    assert "e4m3" not in compiled.asm["ptx"]

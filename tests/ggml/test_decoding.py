@@ -4,7 +4,16 @@ import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from diffusers_omni_quant.ggml import FORMATS, bits, decode, decode_obstacle, decode_to_fp8, decoding
+from diffusers_omni_quant.ggml import (
+    FORMATS,
+    bits,
+    decode,
+    decode_obstacle,
+    decode_to_operand,
+    decoding,
+    has_finite_scales,
+)
+from diffusers_omni_quant.kernels.rows import E4M3
 from tests.support.gguf_files import WEIGHT_RMS, dequantize, random_blocks
 
 every_type = pytest.mark.parametrize("ggml_type", FORMATS)
@@ -67,7 +76,7 @@ def test_fp8_is_scaled_per_row_and_saturates(chunk, monkeypatch):
     row_scale = weights.abs().amax(1) / 448
     row_scale[3] /= 4
     expected = (weights * (1 / row_scale[:, None])).clamp(-448, 448).to(torch.float8_e4m3fn)
-    assert torch.equal(decode_to_fp8(packed, "Q4_K", row_scale).float(), expected.float())
+    assert torch.equal(decode_to_operand(packed, "Q4_K", row_scale, *E4M3).float(), expected.float())
 
 
 def test_tensors_without_data_give_shapes_and_leave_no_trace():
@@ -92,9 +101,17 @@ def test_bad_arguments_are_explained():
     with pytest.raises(ValueError, match="whole blocks of 210 bytes"):
         decode(packed, "Q6_K", torch.float32)
     with pytest.raises(ValueError, match="each of 5 rows"):
-        decode_to_fp8(packed, "Q4_K", torch.ones(4))
+        decode_to_operand(packed, "Q4_K", torch.ones(4), *E4M3)
 
 
 def test_obstacle_names_the_device_or_the_type():
     assert "cpu" in decode_obstacle("Q4_K", "cpu")
     assert "TQ1_0" in decode_obstacle("TQ1_0", "cuda") or "not installed" in decode_obstacle("TQ1_0", "cuda")
+
+
+@pytest.mark.parametrize("ggml_type", FORMATS)
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_block_has_finite_scales_if_gguf_decodes_it_to_finite_values(ggml_type):
+    blocks = torch.randint(0, 256, (200, 1, FORMATS[ggml_type].block_bytes), dtype=torch.uint8)
+    expected = np.isfinite(dequantize(blocks[:, 0], ggml_type)).all(1).tolist()
+    assert [has_finite_scales(block, ggml_type) for block in blocks] == expected

@@ -10,7 +10,7 @@ import safetensors.numpy
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from diffusers_omni_quant.ggml import header, parse_header, read_header, row_bytes
+from diffusers_omni_quant.ggml import header, parse_header, row_bytes
 from tests.support.gguf_files import random_blocks, write_gguf
 
 METADATA = {"text": "näme", "count": 7, "ratio": 0.5, "flag": False, "shape": [3, 64], "nested": [["a"], ["b", "c"]]}
@@ -52,7 +52,8 @@ def entry(*shape, name=b"w", ggml_type=0, offset=0):
 def test_agrees_with_gguf(alignment, tmp_path):
     metadata = METADATA | {"general.alignment": alignment}
     path = write_gguf(tmp_path / "m.gguf", TENSORS, metadata)
-    ours = read_header(path)
+    with path.open("rb") as stream:
+        ours = parse_header(stream, path.stat().st_size, str(path))
     assert ours.metadata == metadata
     assert [(t.name, t.ggml_type, t.shape, t.offset, t.nbytes, t.path) for t in ours.tensors.values()] == [
         (t.name, t.tensor_type.name, tuple(t.shape[::-1]), t.data_offset, t.n_bytes, path)

@@ -4,8 +4,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from diffusers_omni_quant.ggml import read_bytes, read_header, reader
+from diffusers_omni_quant.checkpoints.files import open_gguf
+from diffusers_omni_quant.sources import File, locate
 from tests.support.gguf_files import write_gguf
+
+
+def read_header(path):
+    return open_gguf(locate(path, ".gguf"))
 
 
 def write_split(folder, names="abc"):
@@ -18,8 +23,7 @@ def test_any_part_gives_the_whole_file(tmp_path):
     for part in write_split(tmp_path):
         header = read_header(part)
         assert header.metadata["general.architecture"] == "llama"
-        data = [read_bytes(tensor.path, tensor.offset, tensor.nbytes) for tensor in header.tensors.values()]
-        assert [values.numpy().view(np.float32)[0] for values in data] == list(b"abc")
+        assert [tensor.read()[0] for tensor in header.tensors.values()] == list(b"abc")
 
 
 def test_missing_part(tmp_path):
@@ -44,16 +48,15 @@ def test_part_of_another_file(names, cause, tmp_path):
 
 
 def test_a_folder_is_not_a_file(tmp_path):
-    with pytest.raises(OSError, match="not a regular file"):
+    with pytest.raises(OSError, match=r"no \.gguf file"):
         read_header(tmp_path)
 
 
 @pytest.mark.parametrize(("offset", "nbytes"), [(0, 100_000), (4097, 70_001), (99_999, 1), (200_000, 0)])
-def test_read_bytes_copies_across_windows(offset, nbytes, tmp_path, monkeypatch):
-    monkeypatch.setattr(reader, "WINDOW_BYTES", 10_000)
+def test_read_bytes_copies_any_range(offset, nbytes, tmp_path):
     contents = np.random.default_rng(0).bytes(100_000)
     (tmp_path / "data").write_bytes(contents)
-    data = read_bytes(tmp_path / "data", offset, nbytes)
+    data = File.at(tmp_path / "data").read(offset, nbytes)
     assert data.numpy().tobytes() == contents[offset : offset + nbytes]
     assert data.data_ptr() % 16 == 0
     if sys.platform == "linux":
@@ -63,4 +66,4 @@ def test_read_bytes_copies_across_windows(offset, nbytes, tmp_path, monkeypatch)
 def test_read_bytes_past_the_end(tmp_path):
     (tmp_path / "data").write_bytes(bytes(10))
     with pytest.raises(ValueError, match="cut off"):
-        read_bytes(tmp_path / "data", 8, 3)
+        File.at(tmp_path / "data").read(8, 3)

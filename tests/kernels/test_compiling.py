@@ -2,36 +2,34 @@
 
 import pytest
 
-from diffusers_omni_quant.kernels import activate, fp8_decode, norm, residual, rope
+from diffusers_omni_quant.kernels import activate, fp8_decode, int8_decode, norm, residual, rope, scaled_gemm, tiles
 from tests.support.triton_tools import INTERPRETED, compile_for_gpu
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.skipif(INTERPRETED, reason="the interpreter compiles nothing")
 
-CONSTANTS = {
-    "EPS": 1e-6,
-    "WIDTH": 384,
-    "BLOCK": 512,
-    "PLAIN": 256,
-    "GATED": 768,
-    "CHUNK": 512,
-    "HEADS": 6,
-    "KEY_HEADS": 2,
-    "SIZE": 128,
-    "GROUP": 8,
-}
-SWITCHES = {"CENTER": True, "CLIP": True, "GELU": False, "HALVES": True}
+ARCHITECTURES = (80, 86, 89, 90, 120)
+CONSUMER_SHARED_MEMORY = 99 * 1024
+CONSTANTS = {"EPS": 1e-6, "WIDTH": 1536, "BLOCK": 2048, "PLAIN": 256, "CHUNK": 1024, "ROWS": 32, "STEP": 512}
+HEADS = {"HEADS": 6, "KEY_HEADS": 2, "SIZE": 128, "GROUP": 8}
+SWITCHES = {"CENTER": True, "CLIP": True, "GELU": False, "HALVES": True, "RAGGED": False}
+TYPES = {"scales": "*fp32", "x_scales": "*fp32", "packed": "*u8", "codes": "*i8", "cosine": "*fp32"}
+NUMBERS = ("_batch", "_token", "tokens", "width", "depth", "size_class")
+
+ROW_KERNELS = pytest.mark.parametrize("kernel", [activate.activate_kernel, norm.norm_kernel], ids=["activate", "norm"])
 
 
-def build(kernel, arch, quantize):
-    known = CONSTANTS | SWITCHES | {"QUANTIZE": quantize}
-    special = {"out": "*fp8e4nv" if quantize else "*bf16", "scales": "*fp32", "packed": "*u8", "cosine": "*fp32"}
+def build(kernel, arch, rotation=1, tile=None, **types):
+    known = CONSTANTS | HEADS | SWITCHES | {"ROTATION": rotation}
+    known |= dict(zip(("ROWS", "COLUMNS", "STEP"), tile.shape, strict=True)) if tile else {}
     signature = {
-        name: "i32" if name.endswith(("_batch", "_token", "_tokens")) else special.get(name, "*bf16")
+        name: "i32" if name.endswith(NUMBERS) else (TYPES | types).get(name, "*bf16")
         for name in kernel.arg_names
         if name not in known
     }
-    return compile_for_gpu(kernel, arch, signature, {name: known[name] for name in kernel.arg_names if name in known})
+    options = {"num_warps": tile.warps, "num_stages": tile.stages} if tile else {}
+    constants = {name: known[name] for name in kernel.arg_names if name in known}
+    return compile_for_gpu(kernel, arch, signature, constants, **options)
 
 
 @pytest.mark.parametrize(
@@ -42,14 +40,49 @@ def build(kernel, arch, quantize):
         residual.residual_kernel,
         rope.rope_kernel,
         fp8_decode.fp8_decode_kernel,
+        int8_decode.int8_decode_kernel,
+        int8_decode.thin_product_kernel,
     ],
     ids=lambda kernel: getattr(kernel, "__name__", ""),
 )
 def test_unquantized_forms_build_without_fp8_units(kernel):
-    assert "e4m3" not in build(kernel, 80, quantize=False).asm["ptx"]
+    assert "e4m3" not in build(kernel, 80, rotation=256).asm["ptx"]
 
 
 @pytest.mark.parametrize("arch", [89, 90])
-@pytest.mark.parametrize("kernel", [activate.activate_kernel, norm.norm_kernel], ids=["activate", "norm"])
-def test_quantizing_forms_saturate_in_hardware(kernel, arch):
-    assert "cvt.rn.satfinite.e4m3x2" in build(kernel, arch, quantize=True).asm["ptx"]
+@ROW_KERNELS
+def test_fp8_forms_saturate_in_hardware(kernel, arch):
+    assert "cvt.rn.satfinite.e4m3x2" in build(kernel, arch, out="*fp8e4nv").asm["ptx"]
+
+
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+@ROW_KERNELS
+def test_int8_forms_rotate_without_shared_memory_or_fp8(kernel, arch):
+    compiled = build(kernel, arch, rotation=256, out="*i8")
+    assert "e4m3" not in compiled.asm["ptx"]
+    assert compiled.metadata.shared <= 64  # For the row's sums and peak.
+
+
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+@pytest.mark.parametrize("tile", tiles.CANDIDATES, ids=str)
+def test_the_portable_int8_product_fits_a_consumer_card(tile, arch):
+    compiled = build(scaled_gemm.portable_kernel, arch, tile=tile, x="*i8", weight="*i8")
+    assert ".s32.s8.s8" in compiled.asm["ptx"] and "e4m3" not in compiled.asm["ptx"]
+    assert "cp.async" in compiled.asm["ptx"]
+    assert compiled.metadata.shared <= CONSUMER_SHARED_MEMORY
+
+
+@pytest.mark.parametrize("arch", [89, 120])
+def test_the_portable_fp8_product_runs_on_the_fp8_units(arch):
+    compiled = build(scaled_gemm.portable_kernel, arch, tile=tiles.CANDIDATES[0], x="*fp8e4nv", weight="*fp8e4nv")
+    assert ".f32.e4m3.e4m3" in compiled.asm["ptx"]
+    assert compiled.metadata.shared <= CONSUMER_SHARED_MEMORY
+
+
+def test_the_tma_product_fits_hopper():
+    rows, columns, step = scaled_gemm.TMA_TILE.shape
+    blocks = {"out": f"bf16[{rows},{columns // 2}]", "x": f"i8[{rows},{step}]", "weight": f"i8[{columns},{step}]"}
+    types = {name: f"tensordesc<{block}>" for name, block in blocks.items()}
+    compiled = build(scaled_gemm.tma_kernel, 90, tile=scaled_gemm.TMA_TILE, **types)
+    assert "cp.async.bulk.tensor" in compiled.asm["ptx"] and "wgmma" in compiled.asm["ptx"]
+    assert compiled.metadata.shared <= 227 * 1024

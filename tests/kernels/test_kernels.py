@@ -10,18 +10,18 @@ from transformers.models.mistral.modeling_mistral import apply_rotary_pos_emb
 
 from diffusers_omni_quant.kernels.activate import activate, quantize_tokens
 from diffusers_omni_quant.kernels.fp8_decode import fp8_decode
-from diffusers_omni_quant.kernels.joint_gemm import is_hopper, joint_gemm
 from diffusers_omni_quant.kernels.norm import norm_modulate
 from diffusers_omni_quant.kernels.residual import gated_residual
 from diffusers_omni_quant.kernels.rope import norm_rope
-from tests.support.models import relative_error
+from diffusers_omni_quant.kernels.rows import E4M3, UNQUANTIZED, RowCode
+from tests.support.exact import relative_error, rotate_exactly
 
 ROUNDING = {torch.bfloat16: 3e-3, torch.float16: 4e-4, torch.float32: 2e-6}
-FP8_ROUNDING = 0.035
-FAST_ACCUMULATION = 1e-3  # FP8 units keep fewer bits of a sum than float32 does.
+INT8 = RowCode(torch.int8, 64)
+PEAKS_AND_ROUNDING = {torch.float8_e4m3fn: (448, 0.035), torch.int8: (127, 0.015)}
 
 dtypes = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
-quantizing = pytest.mark.parametrize("quantize", [False, True])
+quantizing = pytest.mark.parametrize("code", [UNQUANTIZED, E4M3, INT8], ids=["unquantized", "e4m3", "int8"])
 
 
 @pytest.fixture(params=["reference", pytest.param("kernel", marks=pytest.mark.kernel)])
@@ -39,36 +39,63 @@ def normal(device):
     return make
 
 
-def assert_rows(result, expected, dtype, quantize):
+def assert_rows(result, expected, dtype, code):
     values, scales = result
     assert values.is_contiguous()
-    assert values.dtype == (torch.float8_e4m3fn if quantize else dtype)
-    if quantize:
-        assert relative_error(scales, expected.abs().amax(-1, keepdim=True) / 448) < 1e-5
-        assert relative_error(values.float() * scales, expected) < FP8_ROUNDING
-    else:
+    assert values.dtype == (code.dtype or dtype)
+    if code.dtype is None:
         assert relative_error(values, expected) < ROUNDING[dtype]
+        return
+    expected, (peak, rounding) = rotate_exactly(expected, code.rotation), PEAKS_AND_ROUNDING[code.dtype]
+    assert relative_error(scales, expected.abs().amax(-1, keepdim=True) / peak) < 1e-5
+    assert relative_error(values.float() * scales, expected) < rounding
+    if code.dtype == torch.int8:
+        assert (values - expected / scales).abs().max() < 0.501
 
 
 @dtypes
-@pytest.mark.parametrize("width", [48, 1000, 6144])
-def test_quantize_tokens(implementation, normal, dtype, width):
+@pytest.mark.parametrize(("width", "rotation"), [(48, 16), (1000, 1), (1000, 4), (6144, 256)])
+def test_quantize_tokens(implementation, normal, dtype, width, rotation):
     x = normal(2, 3, width, dtype)
-    assert_rows(implementation(quantize_tokens)(x), x.double(), dtype, quantize=True)
+    for code in (E4M3, RowCode(torch.int8, rotation)):
+        assert_rows(implementation(quantize_tokens)(x, *code), x.double(), dtype, code)
 
 
-def test_zero_and_extreme_rows_stay_finite(implementation, device):
+@pytest.mark.parametrize("code", [E4M3, INT8], ids=["e4m3", "int8"])
+def test_zero_and_extreme_rows_stay_finite(implementation, device, code):
     x = torch.randn(1, 4, 64, device=device) * torch.tensor([0, 1e-38, 1e5, 1e37], device=device)[:, None]
-    values, scales = implementation(quantize_tokens)(x)
+    values, scales = implementation(quantize_tokens)(x, *code)
     assert (values.float() * scales).isfinite().all()
     assert not values[0, 0].float().any()
-    assert values[0, 2:].float().abs().amax(-1).tolist() == [448, 448]
+    assert values[0, 2:].float().abs().amax(-1).tolist() == [PEAKS_AND_ROUNDING[code.dtype][0]] * 2
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_int8_does_not_hide_what_is_not_finite(implementation, device, value):
+    x = torch.randn(1, 2, 2048, device=device)
+    x[0, 1, 70] = value
+    for values, scales in (
+        implementation(quantize_tokens)(x, *INT8),
+        implementation(norm_modulate)(x.nan_to_num(0, 0), None, x, None, 1e-6, True, *INT8),
+    ):
+        assert (values * scales).isfinite().any(-1).flatten().tolist() == [True, False]
+
+
+def test_a_group_may_straddle_the_plain_and_the_gated_part(implementation, normal):
+    gate, plain, code = normal(1, 2, 1152, torch.float32), normal(1, 2, 384, torch.float32), RowCode(torch.int8, 256)
+    expected = torch.cat([plain, functional.silu(gate.double())], -1)
+    assert_rows(implementation(activate)(gate, None, plain, False, *code), expected, torch.float32, code)
 
 
 @pytest.mark.kernel
-def test_quantize_kernel_gives_the_bytes_of_the_reference(normal):
-    x = normal(2, 5, 1000, torch.bfloat16).transpose(1, 2).contiguous().transpose(1, 2)
-    (values, scales), (expected, expected_scales) = quantize_tokens.kernel(x), quantize_tokens.reference(x)
+@pytest.mark.parametrize("code", [E4M3, INT8], ids=["e4m3", "int8"])
+def test_quantize_kernel_gives_the_bytes_of_the_reference(normal, code):
+    x = normal(2, 5, 1088, torch.bfloat16).transpose(1, 2).contiguous().transpose(1, 2)
+    (values, scales), (expected, expected_scales) = (
+        quantize_tokens.kernel(x, *code),
+        quantize_tokens.reference(x, *code),
+    )
     assert torch.equal(scales, expected_scales)
     # A GPU may round through float16 on its way to E4M3, which moves a few near-ties.
     assert (values.view(torch.uint8) != expected.view(torch.uint8)).float().mean() < 0.01
@@ -77,38 +104,40 @@ def test_quantize_kernel_gives_the_bytes_of_the_reference(normal):
 @dtypes
 @quantizing
 @pytest.mark.parametrize("form", ["swiglu", "swiglu after attention", "gelu"])
-def test_activate(implementation, normal, dtype, quantize, form):
-    gate, up, plain = normal(2, 3, 1200, dtype) * 3, normal(2, 3, 1200, dtype), normal(2, 3, 400, dtype)
+def test_activate(implementation, normal, dtype, code, form):
+    gate, up, plain = normal(2, 3, 1216, dtype) * 3, normal(2, 3, 1216, dtype), normal(2, 3, 448, dtype)
     swiglu = functional.silu(gate.double()) * up
     arguments, expected = {
         "swiglu": ((up, None, False), swiglu),
         "swiglu after attention": ((up, plain, False), torch.cat([plain, swiglu], -1)),
         "gelu": ((None, None, True), functional.gelu(gate.double(), approximate="tanh")),
     }[form]
-    assert_rows(implementation(activate)(gate, *arguments, quantize), expected, dtype, quantize)
+    assert_rows(implementation(activate)(gate, *arguments, *code), expected, dtype, code)
 
 
 @dtypes
 @quantizing
 @pytest.mark.parametrize("modulation", [(2, 1), (1, 1), (2, 3)], ids=["per sample", "shared", "per token"])
-def test_layer_norm(implementation, normal, dtype, quantize, modulation):
+def test_layer_norm(implementation, normal, dtype, code, modulation):
     x, scale, shift = normal(2, 3, 384, dtype) + 5, normal(*modulation, 384, dtype), normal(*modulation, 384, dtype)
     expected = functional.layer_norm(x.double(), (384,), eps=1e-6) * (1 + scale.double()) + shift
-    assert_rows(implementation(norm_modulate)(x, None, scale, shift, 1e-6, True, quantize), expected, dtype, quantize)
+    assert_rows(implementation(norm_modulate)(x, None, scale, shift, 1e-6, True, *code), expected, dtype, code)
 
 
 @dtypes
 def test_rms_norm(implementation, normal, dtype):
     x, weight = normal(2, 3, 200, dtype) + 1, normal(1, 1, 200, dtype).flatten()
     expected = functional.rms_norm(x.double(), (200,), weight.double(), 0.1)
-    assert_rows(implementation(norm_modulate)(x, weight, None, None, 0.1, False, False), expected, dtype, False)
+    assert_rows(
+        implementation(norm_modulate)(x, weight, None, None, 0.1, False, *UNQUANTIZED), expected, dtype, UNQUANTIZED
+    )
 
 
 @pytest.mark.kernel
 def test_a_shape_that_does_not_broadcast_is_not_read_out_of_bounds(normal):
     with pytest.raises(ValueError, match="does not broadcast"):
         norm_modulate.kernel(
-            normal(3, 4, 64, torch.float32), None, normal(2, 1, 64, torch.float32), None, 0.1, True, False
+            normal(3, 4, 64, torch.float32), None, normal(2, 1, 64, torch.float32), None, 0.1, True, *UNQUANTIZED
         )
 
 
@@ -189,62 +218,6 @@ def test_every_e4m3_value_decodes_exactly(implementation, device, dtype):
     assert torch.equal(implementation(fp8_decode)(codes.to(device), scales.to(device), dtype).cpu(), expected)
 
 
-@pytest.fixture
-def joint_arguments(device):
-    if device.type == "cuda" and not is_hopper(device):
-        pytest.skip("the joint product runs on Hopper only")
-
-    def make(tokens, widths, depth=256, biased=False):
-        def quantized(*shape):
-            return quantize_tokens.reference(torch.randn(shape, device=device) * torch.rand(*shape[:-1], 1).to(device))
-
-        weights, scales = zip(*(quantized(width, depth) for width in widths), strict=True)
-        # An FP8 layer holds bytes, and a GGUF layer decodes to E4M3.
-        weights = [weights[0].view(torch.uint8), *weights[1:]]
-        biases = [torch.randn(width, device=device).bfloat16() for width in widths] if biased else []
-        return *quantized(*tokens, depth), weights, [each.flatten().view(torch.int32) for each in scales], biases
-
-    return make
-
-
-@pytest.mark.parametrize(
-    ("tokens", "widths", "biased"),
-    [
-        ((1, 1), (256, 256), False),
-        ((2, 77), (272, 16, 528), True),
-        ((3, 43), (48, 512, 32), False),
-        ((1, 128), (528, 80), True),
-        ((2, 77), (528,), True),
-    ],
-    ids=str,
-)
-def test_joint_gemm(implementation, joint_arguments, tokens, widths, biased):
-    x, x_scales, weights, scales, biases = arguments = joint_arguments(tokens, widths, biased=biased)
-    out = implementation(joint_gemm)(*arguments)
-    assert (out.shape, out.dtype) == ((*tokens, sum(widths)), torch.bfloat16)
-    for index, part in enumerate(out.split(widths, -1)):
-        weight = weights[index].view(torch.float8_e4m3fn).double() * scales[index].view(torch.float32)[:, None]
-        expected = functional.linear(x.double() * x_scales, weight, biases[index].double() if biased else None)
-        assert relative_error(part, expected) < ROUNDING[torch.bfloat16] + FAST_ACCUMULATION
-
-
-@pytest.mark.kernel
-def test_a_joint_product_does_not_read_past_a_narrower_weight(joint_arguments):
-    x, x_scales, *_ = joint_arguments((1, 2), (16, 16), depth=256)
-    with pytest.raises(ValueError, match="not the weight's 128"):
-        joint_gemm.kernel(x, x_scales, *joint_arguments((1, 2), (16, 16), depth=128)[2:])
-
-
-@pytest.mark.gpu
-def test_a_joint_product_reads_weights_past_two_to_the_31(joint_arguments):
-    x, x_scales, weights, scales, biases = joint_arguments((1, 3), (16, 4096), depth=4096)
-    expected = joint_gemm.reference(x, x_scales, weights, scales, biases)
-    weights[1] = functional.pad(weights[1].view(torch.uint8), (0, 0, 2**19, 0))
-    scales[1] = scales[1].repeat(2**7 + 1)
-    out = joint_gemm.kernel(x, x_scales, weights, scales, biases)
-    assert relative_error(out[..., -4096:], expected[..., 16:]) < 0.01
-
-
 @pytest.mark.gpu
 def test_a_remembered_kernel_is_not_reused_for_another_alignment_stride_or_dtype(device):
     storage = torch.randn(4096, device=device)
@@ -259,9 +232,9 @@ def test_offsets_past_two_to_the_31(device):
     x = torch.randn(1, tokens, width, device=device, dtype=torch.bfloat16)
     weight, table = x[0, 0, :128].clone(), torch.randn(1, tokens, 128, device=device)
     calls = {
-        activate: lambda x, _: (x, x, None, False, False),
-        quantize_tokens: lambda x, _: (x,),
-        norm_modulate: lambda x, _: (x, None, x, x, 1e-6, True, False),
+        activate: lambda x, _: (x, x, None, False, *UNQUANTIZED),
+        quantize_tokens: lambda x, _: (x, *INT8),
+        norm_modulate: lambda x, _: (x, None, x, x, 1e-6, True, *UNQUANTIZED),
         gated_residual: lambda x, _: (x, x, x, None, 0.0, False),
         norm_rope: lambda x, table: (x, [x], [x], [], [weight], [weight], [table], [], 1e-6, False),
     }

@@ -3,14 +3,19 @@
 import subprocess
 import sys
 import warnings
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 
-from diffusers_omni_quant.kernels import fp8_gemm, runtime
+from diffusers_omni_quant import ggml
+from diffusers_omni_quant.kernels import fp8_gemm, runtime, scaled_gemm
 from diffusers_omni_quant.kernels.activate import activate, quantize_tokens
+from diffusers_omni_quant.kernels.launcher import Launcher
 from diffusers_omni_quant.kernels.norm import norm_modulate
 from diffusers_omni_quant.kernels.residual import gated_residual
+from diffusers_omni_quant.kernels.rows import E4M3
 from tests.support.models import relative_error
 
 
@@ -47,12 +52,50 @@ def test_bad_arguments_do_not_switch_a_kernel_off(device):
 
 
 @pytest.mark.usefixtures("launching")
-def test_a_build_whose_fp8_product_raises_is_found_by_the_probe(monkeypatch, device):
-    monkeypatch.setattr(torch, "_scaled_mm", fail)
-    monkeypatch.setattr(fp8_gemm, "has_fp8_units", lambda device: True)
-    monkeypatch.setattr(fp8_gemm, "_probe", fp8_gemm._probe.__wrapped__)
-    with pytest.warns(UserWarning, match="fp8_gemm"):
-        assert "no compiler found" in fp8_gemm.fp8_obstacle(device)
+def test_one_block_type_s_failure_leaves_the_others_on(monkeypatch, device):
+    monkeypatch.setattr(ggml.decode, "kernel", fail)
+    with pytest.warns(UserWarning, match="for Q8_0 failed"):
+        ggml.decode(torch.zeros(1, 34, dtype=torch.uint8, device=device), "Q8_0", torch.float32)
+    assert "no compiler found" in ggml.decode_obstacle("Q8_0", device)
+    assert ggml.decode_obstacle("Q4_K", device) is None
+
+
+@pytest.mark.usefixtures("launching")
+@pytest.mark.filterwarnings("ignore:torch's FP8 product failed")
+@pytest.mark.parametrize(
+    ("platform", "capability", "broken", "portable"),
+    [
+        ("win32", (12, 0), False, True),
+        ("linux", (8, 9), False, True),
+        ("linux", (9, 0), True, True),
+        ("linux", (9, 0), False, False),
+    ],
+)
+def test_fp8_takes_our_product_where_torch_s_is_missing_or_unsound(
+    monkeypatch, device, platform, capability, broken, portable
+):
+    monkeypatch.setattr(fp8_gemm, "sys", SimpleNamespace(platform=platform))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    monkeypatch.setattr(fp8_gemm, "has_torch_product", fp8_gemm.has_torch_product.__wrapped__)
+    monkeypatch.setattr(fp8_gemm, "torch_product", fail if broken else lambda *args: "torch")
+    monkeypatch.setattr(scaled_gemm, "launch", lambda *args: "ours")
+    assert fp8_gemm.fp8_gemm.kernel(torch.empty(0, device=device), *[None] * 5) == ("ours" if portable else "torch")
+
+
+def test_owners_of_amd_gpus_are_not_told_that_they_lack_fp8_units(monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    assert "no FP8 product for AMD" in fp8_gemm._hardware_obstacle.__wrapped__(torch.device("cuda", 0))
+
+
+@pytest.mark.parametrize(("hip", "asked"), [(None, 1), ("7.0", 2)])
+def test_triton_chooses_every_kernel_on_amd_and_is_told_to_fuse(monkeypatch, hip, asked):
+    kernel = mock.MagicMock()
+    monkeypatch.setattr(torch.version, "hip", hip)
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: 0, raising=False)
+    launcher = Launcher(kernel)
+    for _ in range(2):
+        launcher((1, 1, 1), 4, torch.empty(64))
+    assert [call.kwargs["enable_fp_fusion"] for call in kernel[0].call_args_list] == [True] * asked
 
 
 def test_a_product_that_refuses_few_rows_gets_padded_ones(monkeypatch, device):
@@ -60,20 +103,17 @@ def test_a_product_that_refuses_few_rows_gets_padded_ones(monkeypatch, device):
         return product(rows, *args) if len(rows) > 256 else fail()
 
     monkeypatch.setattr(torch, "_scaled_mm", picky)
-    x, (weight, scales) = (
-        torch.randn(3, 64, device=device),
-        quantize_tokens.reference(torch.randn(32, 64, device=device)),
-    )
-    arguments = (*quantize_tokens.reference(x), weight.view(torch.uint8), scales.flatten(), None, torch.bfloat16)
-    assert relative_error(fp8_gemm.fp8_gemm.kernel(*arguments), fp8_gemm.fp8_gemm.reference(*arguments)) < 0.01
+    x, weight = (quantize_tokens.reference(torch.randn(rows, 64, device=device), *E4M3) for rows in (3, 32))
+    arguments = (*x, *weight, None, torch.bfloat16)
+    assert relative_error(fp8_gemm.torch_product(*arguments), scaled_gemm.reference(*arguments)) < 0.01
 
 
 def test_custom_ops_describe_themselves_to_the_compiler(device):
     x = torch.randn(2, 3, 64, device=device)
     checks = ("test_schema", "test_faketensor")
     for operation, arguments in {
-        activate: (x, x, x, False, False),
-        norm_modulate: (x, None, x, x, 1e-6, True, False),
+        activate: (x, x, x, False, torch.int8, 64),
+        norm_modulate: (x, None, x, x, 1e-6, True, None, 1),
         gated_residual: (x, x, x, None, 0.0, True),
     }.items():
         assert set(torch.library.opcheck(operation.custom_op, arguments, test_utils=checks).values()) == {"SUCCESS"}
@@ -83,12 +123,13 @@ WITHOUT_TRITON = """
 import sys
 sys.modules["triton"] = None
 import torch, transformers
-from diffusers_omni_quant import FP8Config, report
+from diffusers_omni_quant import FP8Config, INT8Config, report
 device = "cuda" if torch.cuda.is_available() else "cpu"
-model = transformers.Qwen3ForCausalLM.from_pretrained(sys.argv[1], quantization_config=FP8Config()).to(device)
-with torch.no_grad():
-    assert model(torch.tensor([[3, 4]], device=device)).logits.isfinite().all()
-print(*{layer.kernel for layer in report(model).components["model"].layers if layer.format == "FP8"})
+for config in (FP8Config(), INT8Config()):
+    model = transformers.Qwen3ForCausalLM.from_pretrained(sys.argv[1], quantization_config=config).to(device)
+    with torch.no_grad():
+        assert model(torch.tensor([[3, 4]], device=device)).logits.isfinite().all()
+    print(*{layer.kernel for layer in report(model).components["model"].layers if layer.format == config.format})
 """
 
 
@@ -96,4 +137,4 @@ def test_the_package_works_without_triton(checkpoint):
     done = subprocess.run(
         [sys.executable, "-c", WITHOUT_TRITON, checkpoint("qwen3")[1]], capture_output=True, text=True
     )
-    assert done.stdout.strip() == "torch decode, dense GEMM", done.stderr
+    assert done.stdout.splitlines() == ["torch decode, dense GEMM"] * 2, done.stderr

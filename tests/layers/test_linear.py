@@ -8,33 +8,69 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from diffusers_omni_quant.backends.fp8 import FP8Backend
-from diffusers_omni_quant.backends.gguf import GGUFBackend
 from diffusers_omni_quant.checkpoints.stored import in_memory
+from diffusers_omni_quant.formats import FORMATS
 from diffusers_omni_quant.kernels import fp8_gemm
-from diffusers_omni_quant.layers import Activations
-from tests.support.models import relative_error
+from diffusers_omni_quant.layers import QuantizedEmbedding, QuantizedLinear
+from diffusers_omni_quant.loading.payload import make_payload
+from diffusers_omni_quant.products import PRODUCTS, Activations
+from tests.support.exact import relative_error
+from tests.support.formats import packed_sample
 
-BACKENDS = {
-    "fp8": FP8Backend(True),
-    "fp8 weight-only": FP8Backend(False),
-    "gguf": GGUFBackend(False, "Q8_0"),
-    "gguf fp8": GGUFBackend(True, "Q8_0"),
+# A format and a product, with their error against the dense layer.
+ERROR = {
+    "FP8 fp8": 0.05,
+    "FP8 dense": 0.035,
+    "INT8 int8": 0.015,
+    "INT8 dense": 0.01,
+    "Q8_0 dense": 0.01,
+    "Q8_0 fp8": 0.05,
+    "Q8_0 int8": 0.015,
 }
-ERROR = {"fp8": 0.05, "fp8 weight-only": 0.035, "gguf": 0.01, "gguf fp8": 0.05}
+PRODUCT_ERROR = {"dense": 1e-5, "int8": 0.018, "fp8": 0.05}
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 
-kinds = pytest.mark.parametrize("kind", BACKENDS)
+kinds = pytest.mark.parametrize("kind", ERROR)
 dtypes = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 pytestmark = pytest.mark.usefixtures("fast_paths")
 
 
-def quantized(dense, kind):
-    backend = BACKENDS[kind]
-    layer = backend.build(dense, backend.choose("", "", dense))
-    for name, tensor in backend.payload(layer, in_memory(dense.weight)).items():
-        setattr(layer, name, nn.Parameter(tensor, requires_grad=False))
+def filled(layer, stored):
+    qweight, scale = make_payload(stored, layer.format, layer.code)
+    layer.qweight = nn.Parameter(qweight, requires_grad=False)
+    layer.scale = None if scale is None else scale.view(torch.int32)
     return layer.to(DEVICE)
+
+
+def quantized(dense, kind):
+    return filled(QuantizedLinear(dense, *kind.split()), in_memory(dense.weight))
+
+
+@pytest.mark.parametrize("product", PRODUCTS)
+@pytest.mark.parametrize("format", FORMATS)
+@torch.no_grad()
+def test_every_format_works_with_every_product(format, product):
+    stored, weight = packed_sample(format, 32, 512)
+    dense, x = nn.Linear(512, 32), torch.randn(2, 9, 512, device=DEVICE)
+    layer = filled(QuantizedLinear(dense, format, product), stored)
+    assert relative_error(layer.weight, weight) < 1e-6
+    error = relative_error(layer(x), x.cpu().double() @ weight.T + layer.bias.cpu())
+    assert error < PRODUCT_ERROR[product]
+    assert error > 1e-3 or product == "dense" or layer.product_obstacle(DEVICE)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_every_format_holds_a_token_table(format):
+    stored, weight = packed_sample(format, 32, 256)
+    table, tokens = filled(QuantizedEmbedding(nn.Embedding(32, 256), format), stored), torch.randint(0, 32, (2, 5))
+    assert relative_error(table(tokens.to(DEVICE)), weight[tokens]) < 1e-6
+
+
+@torch.no_grad()
+def test_the_rotation_keeps_outlier_channels_from_costing_precision():
+    dense, x = nn.Linear(512, 64), torch.randn(16, 512, device=DEVICE)
+    x[:, 7::100] *= 60
+    assert relative_error(quantized(dense, "INT8 int8")(x), exact(dense, x)) < 0.012
 
 
 def exact(dense, x):
@@ -56,9 +92,10 @@ def test_any_input_layout(kind, dtype):
 
 @given(st.integers(20, 90), st.integers(20, 70), st.integers(2, 9))
 @torch.no_grad()
-def test_fp8_takes_any_width(columns, rows, tokens):
+def test_eight_bit_layers_take_any_width(columns, rows, tokens):
     dense, x = nn.Linear(columns, rows), torch.randn(tokens, columns, device=DEVICE)
-    assert relative_error(quantized(dense, "fp8")(x), exact(dense, x)) < 0.06
+    assert relative_error(quantized(dense, "FP8 fp8")(x), exact(dense, x)) < 0.06
+    assert relative_error(quantized(dense, "INT8 int8")(x), exact(dense, x)) < 0.02
 
 
 @kinds
@@ -89,29 +126,25 @@ def test_large_activations_do_not_overflow(kind, dtype, size):
     not torch.cuda.is_available() and torch.__version__ < "2.13", reason="torch 2.11 has no row-wise CPU product"
 )
 def test_torch_s_fp8_product_matches_the_reference(dtype):
-    layer, x = quantized(nn.Linear(64, 32, dtype=dtype), "fp8"), torch.randn(2, 3, 64, device=DEVICE) * 1e3
-    arguments = (
-        *Activations(x).quantized(),
-        layer.qweight,
-        layer.scale.view(torch.float32),
-        layer.bias.detach(),
-        dtype,
-    )
-    assert relative_error(fp8_gemm.fp8_gemm.kernel(*arguments), fp8_gemm.fp8_gemm.reference(*arguments)) < 0.005
+    layer, x = quantized(nn.Linear(64, 32, dtype=dtype), "FP8 fp8"), torch.randn(2, 3, 64, device=DEVICE) * 1e3
+    operand = FORMATS["FP8"].operand(layer.payload(), layer.code)
+    arguments = (*Activations(x).in_code(layer.code), *operand, layer.bias.detach(), dtype)
+    assert relative_error(fp8_gemm.torch_product(*arguments), fp8_gemm.fp8_gemm.reference(*arguments)) < 0.005
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["FP8 fp8", "INT8 int8", "INT8 dense"])
 @torch.no_grad()
-def test_any_row_count_takes_the_fp8_product():
+def test_any_row_count(kind, recwarn):
     dense = nn.Linear(9216, 3072, dtype=torch.bfloat16)
-    layer, x = quantized(dense, "fp8"), torch.randn(300, 9216, device=DEVICE, dtype=torch.bfloat16)
+    layer, x = quantized(dense, kind), torch.randn(300, 9216, device=DEVICE, dtype=torch.bfloat16)
     expected = nn.functional.linear(x.float(), dense.weight.to(DEVICE).float(), layer.bias.float())
     for rows in range(1, 301):
-        assert relative_error(layer(x[:rows]), expected[:rows]) < ERROR["fp8"]
-    assert layer.runs_fp8(DEVICE) == fp8_gemm.has_fp8_units(DEVICE)
+        assert relative_error(layer(x[:rows]), expected[:rows]) < ERROR[kind]
+    assert not [warning for warning in recwarn if "slower path" in str(warning.message)]
 
 
-@pytest.mark.parametrize("kind", ["fp8", "gguf fp8"])
+@pytest.mark.parametrize("kind", ["FP8 fp8", "Q8_0 fp8", "FP8 int8"])
 @torch.no_grad()
 def test_without_fp8_units_no_float8_tensor_is_made(monkeypatch, kind):
     seen = set()
@@ -128,7 +161,10 @@ def test_without_fp8_units_no_float8_tensor_is_made(monkeypatch, kind):
         out = layer(x)
     assert torch.float32 in seen
     assert torch.float8_e4m3fn not in seen
-    assert relative_error(out, nn.functional.linear(x, layer.dense_weight(), layer.bias)) < 1e-6
+    assert (
+        relative_error(out, nn.functional.linear(x, layer.dense_weight(), layer.bias))
+        < PRODUCT_ERROR[kind.split()[1].replace("fp8", "dense")]
+    )
 
 
 @kinds

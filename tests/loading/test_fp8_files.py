@@ -69,13 +69,13 @@ def test_a_fused_qkv_keeps_its_bytes_and_shares_out_its_scale(per_row, flux2, lo
 @pytest.mark.parametrize("form", ["old", "comfy_quant"])
 def test_a_file_can_ask_for_unquantized_activations(form, flux2, load):
     tensors, _ = fp8_tensors("flux2", flux2, form)
-    assert load(flux2, tensors).transformer_blocks[0].attn.to_k.fp8_matmul
+    assert load(flux2, tensors).transformer_blocks[0].attn.to_k.product == "fp8"
     if form == "old":
         tensors["scaled_fp8"] = torch.zeros(2, dtype=torch.float8_e4m3fn)
     else:
         tensors[f"{QKV}.comfy_quant"] = json_tensor({"format": "float8_e4m3fn", "full_precision_matrix_mult": True})
     loaded = load(flux2, tensors)
-    assert not loaded.transformer_blocks[0].attn.to_k.fp8_matmul
+    assert loaded.transformer_blocks[0].attn.to_k.product == "dense"
     assert any("the file asks for it" in layer.note for layer in report(loaded).components["model"].layers)
 
 

@@ -109,7 +109,7 @@ def test_force_download_fetches_each_named_file_once(kind, hub, settings, modula
         diffusers.ModularPipeline.from_pretrained(BASE).load_components(**options)
     else:
         diffusers.DiffusionPipeline.from_pretrained(BASE, **options)
-    fetched = [r.file for r in hub.requests if r.method == "GET" and str(r.file).endswith(".gguf")]
+    fetched = [r.file for r in hub.requests if r.method == "GET" and str(r.file).endswith(".gguf") and not r.partial]
     assert sorted(fetched) == ["miniature-Q8_0.gguf", "mistral.gguf"]
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 
-from diffusers_omni_quant import FP8Config, GGUFConfig
+from diffusers_omni_quant import FP8Config, GGUFConfig, INT8Config
 from tests.support.gguf_files import random_blocks, write_gguf
 from tests.support.models import ENCODERS, TRANSFORMERS
 
@@ -20,7 +20,7 @@ if sys.platform != "linux":
 
 from tests.loading.in_subprocess import case, held_bytes, load, results_of
 
-HOSTS, METHODS = ("diffusers", "transformers"), ("fp8", "quant_type", "file")
+HOSTS, METHODS = ("diffusers", "transformers"), ("fp8", "int8", "quant_type", "file")
 WIDTHS = {"diffusers": 896, "transformers": 1152}  # Wide enough that a few MB of scratch memory do not count.
 CASES = list(itertools.product(HOSTS, METHODS, (1, 10)))
 
@@ -46,6 +46,7 @@ def write_model(host, layers, width, folder):
     path, largest = write_gguf(folder / "model.gguf", entries), max(map(math.prod, shapes.values()))
     return {
         "fp8": (case(type(model), folder, FP8Config), 2 * largest),
+        "int8": (case(type(model), folder, INT8Config), 2 * largest),
         "quant_type": (case(type(model), folder, GGUFConfig, quant_type="Q8_0"), 2 * largest),
         "file": (case(type(model), folder, GGUFConfig, gguf_model=path), largest * 34 / 32),
     }

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from diffusers_omni_quant import FP8Config, GGUFConfig, ggml, report
-from diffusers_omni_quant.patterns import user_pattern_matches
+from diffusers_omni_quant.planning.patterns import user_pattern_matches
 from tests.support.gguf_files import dequantize
 from tests.support.models import ENCODERS, TRANSFORMERS, build, relative_error, run
 from tests.support.published import formats, write_safetensors

@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoModel, AutoTokenizer, Mistral3ForConditionalGeneration, T5EncoderModel
 
-from diffusers_omni_quant import FP8Config, GGUFConfig
+from diffusers_omni_quant import FP8Config, GGUFConfig, INT8Config
 from examples.measure_error import FLAN, PROMPTS, SMOL, hidden_states, save_smol_as_mistral3, token_error
 from tests.support.published import formats, publish
 
@@ -29,12 +29,16 @@ def t5():
 
 
 @pytest.mark.parametrize(("encoder", "bounds"), [("mistral", (0.055, 0.08)), ("t5", (0.038, 0.055))])
-def test_fp8_without_and_with_quantized_activations(encoder, bounds, request, fast_paths, device):
+def test_fp8_without_and_with_quantized_activations_and_int8_at_half_the_error(
+    encoder, bounds, request, fast_paths, device
+):
     kind, place, tokenizer, expected = request.getfixturevalue(encoder)
     errors = []
     for scheme in ("none", "dynamic"):
         model = kind.from_pretrained(place, quantization_config=FP8Config(None, scheme), dtype=torch.float32)
         errors.append(token_error(hidden_states(model.to(device), tokenizer), expected))
+    model = kind.from_pretrained(place, quantization_config=INT8Config(), dtype=torch.float32)
+    assert token_error(hidden_states(model.to(device), tokenizer), expected) < errors[1] / 2
     assert 0 < errors[0] < bounds[0]
     assert errors[1] < bounds[1]
     assert errors[1] > errors[0] or device.type == "cuda"  # Not every GPU has FP8 units.

@@ -11,9 +11,9 @@ import safetensors.torch
 import torch
 import transformers
 
-from diffusers_omni_quant import FP8Config, GGUFConfig
-from diffusers_omni_quant.hosts.configs import FORMAT_VERSION
+from diffusers_omni_quant import FP8Config, GGUFConfig, INT8Config
 from diffusers_omni_quant.layers import LowRank, QuantizedLinear
+from diffusers_omni_quant.planning.configs import FORMAT_VERSION
 from tests.support.models import main_output
 
 
@@ -43,11 +43,12 @@ def encoder(width):
     return transformers.Qwen3Model(config), {"input_ids": torch.arange(4)[None]}
 
 
+# What is new in this version: the INT8 format and product, and packed token tables with scales.
 SAMPLES = {
-    "transformer_fp8": (transformer, 8, FP8Config()),
-    "transformer_gguf": (transformer, 32, GGUFConfig(quant_type="Q8_0", layer_types={"*modulation*": "Q4_0"})),
-    "encoder_fp8": (encoder, 16, FP8Config()),
-    "encoder_gguf": (encoder, 32, GGUFConfig(quant_type="Q4_0", compute="fp8")),
+    "transformer_int8": (transformer, 64, INT8Config(modules_to_convert="*modulation*")),
+    "transformer_gguf": (transformer, 32, GGUFConfig(quant_type="Q8_0", compute="int8")),
+    "encoder_int8": (encoder, 16, INT8Config(modules_to_convert="embed_tokens")),
+    "encoder_fp8": (encoder, 16, FP8Config(modules_to_convert="embed_tokens")),
 }
 
 

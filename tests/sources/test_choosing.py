@@ -1,6 +1,6 @@
 import pytest
 
-from diffusers_omni_quant.sources import find_mmproj, resolve
+from tests.support.references import find_mmproj, resolve
 
 PARTS = ["Q8_0/m-Q8_0-00001-of-00002.gguf", "Q8_0/m-Q8_0-00002-of-00002.gguf"]
 FILES = [

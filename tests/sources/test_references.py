@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from diffusers_omni_quant.sources import resolve
+from tests.support.references import resolve
 
 
 def test_local_paths(folder_of, tmp_path, monkeypatch, hub):

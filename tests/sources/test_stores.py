@@ -2,9 +2,10 @@ import numpy as np
 import pytest
 from huggingface_hub import constants
 
-from diffusers_omni_quant.ggml import merge_headers, parse_header
-from diffusers_omni_quant.sources import HubOptions, find_mmproj, open_stream, resolve
+from diffusers_omni_quant.checkpoints.files import open_gguf
+from diffusers_omni_quant.sources import HubOptions, locate
 from tests.support.gguf_files import write_gguf
+from tests.support.references import find_mmproj, resolve
 
 
 @pytest.fixture
@@ -24,7 +25,7 @@ def test_works_from_the_cache(how, hub, repository, tmp_path, monkeypatch):
     options = HubOptions(cache_dir=tmp_path / "mine", local_files_only=how == "local_files_only")
     assert resolve("owner/repo:q4_0", ".gguf", options) == resolve("owner/repo/m-Q4_0.gguf", ".gguf", options) == model
     assert find_mmproj("owner/repo:Q4_0", options) == projector
-    with open_stream("owner/repo:Q4_0", ".gguf", options) as [(_, stream, _)]:
+    with locate("owner/repo:Q4_0", ".gguf", options)[0].open() as (stream, _):
         assert stream.read() == b"m-Q4_0.gguf"
     with pytest.raises(FileNotFoundError, match=r"(?s)local cache.*m-Q4_0\.gguf"):
         resolve("owner/repo:Q8_0", ".gguf", options)
@@ -47,7 +48,7 @@ def test_gated_repository_needs_the_token(hub, folder_of):
     with pytest.raises(OSError, match="gated"):
         resolve("owner/gated", ".gguf")
     options = HubOptions(token="letmein")
-    with open_stream("owner/gated", ".gguf", options) as [(_, stream, size)]:
+    with locate("owner/gated", ".gguf", options)[0].open() as (stream, size):
         assert stream.read(size) == b"m.gguf"
     assert resolve("owner/gated", ".gguf", options).read_text() == "m.gguf"
     assert "letmein" not in repr(options)
@@ -57,7 +58,6 @@ def test_remote_headers_cost_a_fraction_of_the_file(hub, tmp_path):
     weight = np.zeros((2048, 1024), np.float32)
     write_gguf(tmp_path / "split/m.gguf", {"a": weight, "b": weight}, tensors_per_part=1)
     hub.add("owner/repo", tmp_path / "split")
-    with open_stream("owner/repo", ".gguf") as parts:
-        header = merge_headers({name: parse_header(stream, size, name) for name, stream, size in parts})
+    header = open_gguf(locate("owner/repo", ".gguf"))
     assert {name: tensor.shape for name, tensor in header.tensors.items()} == {"a": weight.shape, "b": weight.shape}
     assert sum(request.bytes_sent for request in hub.requests) < weight.nbytes / 2

@@ -35,6 +35,7 @@ class Request:
     repo: str | None = None
     file: str | None = None
     bytes_sent: int = 0
+    partial: bool = False
 
 
 class Hub:
@@ -125,6 +126,7 @@ class _Handler(BaseHTTPRequestHandler):
         data = (folder / name).read_bytes()
         headers |= {"ETag": f'"{_digest(folder / name)}"', "Accept-Ranges": "bytes"}
         if span := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "")):
+            self.logged.partial = True
             first, last = int(span[1]), min(int(span[2] or len(data)), len(data) - 1)
             headers["Content-Range"] = f"bytes {first}-{last}/{len(data)}"
             return self.send(206, data[first : last + 1], headers)

@@ -4,6 +4,8 @@ import diffusers
 import torch
 import transformers
 
+from tests.support.exact import relative_error as relative_error
+
 DECODER = {
     "hidden_size": 256,
     "intermediate_size": 512,
@@ -172,8 +174,3 @@ def main_output(output):
 @torch.no_grad()
 def run(model, name, device="cpu", dtype=torch.float32, **sizes):
     return main_output(model(**inputs(name, device, dtype, **sizes)))
-
-
-def relative_error(actual, expected):
-    actual, expected = actual.detach().double().cpu(), expected.detach().double().cpu()
-    return float((actual - expected).norm() / expected.norm())

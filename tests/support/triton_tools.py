@@ -33,15 +33,38 @@ def correct_interpreter_rounding():
     interpreter._convert_float = convert
 
 
-def compile_for_gpu(kernel, arch, signature, constants, num_warps=4):
-    """Build `kernel` for sm_`arch`. `signature` maps each run-time argument to a type such as "*bf16" or "i32"."""
+def speed_up_interpreter_flips():
+    """A flip is a reduction by xor, which the interpreter would do one element at a time."""
+    import triton.language as tl
+    from triton.runtime.interpreter import ReduceOps
+
+    generic = ReduceOps.generic_reduce
+
+    def reduce(self, tensors):
+        if self.combine_fn is not tl.standard._xor_combine:
+            return generic(self, tensors)
+        (tensor,) = tensors
+        return self.to_tensor(
+            np.bitwise_xor.reduce(tensor.handle.data, self.axis, keepdims=self.keep_dims), tensor.dtype
+        )
+
+    ReduceOps.generic_reduce = reduce
+
+
+def compile_for_gpu(kernel, arch, signature, constants, **options):
+    """Build `kernel` for sm_`arch`, with aligned arguments. `signature` maps the run-time ones to types, as "*bf16"."""
     import triton
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 
     types = {name: signature.get(name, "constexpr") for name in kernel.arg_names}
-    source = ASTSource(kernel, types, constants)
-    return triton.compile(source, target=GPUTarget("cuda", arch, 32), options={"num_warps": num_warps})
+    aligned = {
+        (index,): [["tt.divisibility", 16]]
+        for index, parameter in enumerate(kernel.params)
+        if types[parameter.name].startswith(("*", "i32")) and not parameter.do_not_specialize
+    }
+    source = ASTSource(kernel, types, constants, aligned)
+    return triton.compile(source, target=GPUTarget("cuda", arch, 32), options=options)
 
 
 def split_fp8_pairs(ptx):

@@ -61,6 +61,6 @@ def run_nvfp4(block: tl.tensor, start: tl.tensor, table: tl.tensor, WIDTH: tl.co
 
 
 FORMATS = (
-    BlockFormat("MXFP4", decode_mxfp4, run_mxfp4, table=_halved_powers_of_two),
-    BlockFormat("NVFP4", decode_nvfp4, run_nvfp4, widest_run=8, table=_halved_e4m3),
+    BlockFormat("MXFP4", decode_mxfp4, run_mxfp4, table=_halved_powers_of_two, halves=None),
+    BlockFormat("NVFP4", decode_nvfp4, run_nvfp4, widest_run=8, table=_halved_e4m3, halves=None),
 )

@@ -197,7 +197,7 @@ def run_iq3_s(block: tl.tensor, start: tl.tensor, table: tl.tensor, WIDTH: tl.co
 
 FORMATS = (
     BlockFormat("IQ1_S", decode_iq1_s, run_iq1_s, widest_run=8, table=_IQ1),
-    BlockFormat("IQ1_M", decode_iq1_m, run_iq1_m, widest_run=8, table=_IQ1),
+    BlockFormat("IQ1_M", decode_iq1_m, run_iq1_m, widest_run=8, table=_IQ1, halves=None),
     BlockFormat("IQ2_XXS", decode_iq2_xxs, run_iq2_xxs, widest_run=8, table=_IQ2_XXS),
     BlockFormat("IQ2_XS", decode_iq2_xs, run_iq2_xs, widest_run=8, table=_IQ2_XS),
     BlockFormat("IQ2_S", decode_iq2_s, run_iq2_s, widest_run=8, table=_IQ2_S),

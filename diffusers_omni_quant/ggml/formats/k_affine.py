@@ -97,7 +97,7 @@ def encode_q5_k(blocks: torch.Tensor) -> torch.Tensor:
 
 
 FORMATS = (
-    BlockFormat("Q2_K", decode_q2_k, run_q2_k, encode_q2_k),
-    BlockFormat("Q4_K", decode_q4_k, run_q4_k, encode_q4_k),
-    BlockFormat("Q5_K", decode_q5_k, run_q5_k, encode_q5_k),
+    BlockFormat("Q2_K", decode_q2_k, run_q2_k, encode_q2_k, halves=(80, 82)),
+    BlockFormat("Q4_K", decode_q4_k, run_q4_k, encode_q4_k, halves=(0, 2)),
+    BlockFormat("Q5_K", decode_q5_k, run_q5_k, encode_q5_k, halves=(0, 2)),
 )

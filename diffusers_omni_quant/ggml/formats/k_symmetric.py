@@ -59,6 +59,6 @@ def encode_q6_k(blocks: torch.Tensor) -> torch.Tensor:
 
 
 FORMATS = (
-    BlockFormat("Q3_K", decode_q3_k, run_q3_k, encode_q3_k),
-    BlockFormat("Q6_K", decode_q6_k, run_q6_k, encode_q6_k),
+    BlockFormat("Q3_K", decode_q3_k, run_q3_k, encode_q3_k, halves=(108,)),
+    BlockFormat("Q6_K", decode_q6_k, run_q6_k, encode_q6_k, halves=(208,)),
 )

@@ -112,8 +112,8 @@ def encode_q8_0(blocks: torch.Tensor) -> torch.Tensor:
 
 FORMATS = (
     BlockFormat("Q4_0", decode_q4_0, run_q4_0, encode_q4_0),
-    BlockFormat("Q4_1", decode_q4_1, run_q4_1, encode_q4_1),
+    BlockFormat("Q4_1", decode_q4_1, run_q4_1, encode_q4_1, halves=(0, 2)),
     BlockFormat("Q5_0", decode_q5_0, run_q5_0, encode_q5_0),
-    BlockFormat("Q5_1", decode_q5_1, run_q5_1, encode_q5_1),
+    BlockFormat("Q5_1", decode_q5_1, run_q5_1, encode_q5_1, halves=(0, 2)),
     BlockFormat("Q8_0", decode_q8_0, run_q8_0, encode_q8_0),
 )

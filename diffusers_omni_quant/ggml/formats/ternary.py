@@ -32,6 +32,6 @@ def run_tq2_0(block: tl.tensor, start: tl.tensor, table: tl.tensor, WIDTH: tl.co
 
 
 FORMATS = (
-    BlockFormat("TQ1_0", decode_tq1_0),
-    BlockFormat("TQ2_0", decode_tq2_0, run_tq2_0),
+    BlockFormat("TQ1_0", decode_tq1_0, halves=(52,)),
+    BlockFormat("TQ2_0", decode_tq2_0, run_tq2_0, halves=(64,)),
 )

@@ -1,0 +1,26 @@
+"""What the formats share whose bytes are a product's operand."""
+
+from __future__ import annotations
+
+import torch
+
+from ..kernels.rows import RowCode, finish_rows
+from .format import Format, Payload
+
+
+class EightBit(Format):
+    def row_bytes(self, columns: int) -> int:
+        return columns
+
+    def encode(self, rows: torch.Tensor) -> Payload:
+        values, scales = finish_rows(rows.float(), rows.dtype, self.own_code(rows.shape[1]))
+        return Payload(values.view(torch.uint8), scales.flatten())
+
+    def is_operand(self, columns: int, code: RowCode) -> bool:
+        return code == self.own_code(columns)
+
+    def operand(self, payload: Payload, code: RowCode) -> tuple[torch.Tensor, torch.Tensor]:
+        if not self.is_operand(payload.qweight.shape[1], code):
+            return super().operand(payload, code)
+        assert code.dtype is not None and payload.scale is not None
+        return payload.qweight.view(code.dtype), payload.scale

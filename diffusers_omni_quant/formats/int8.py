@@ -1,0 +1,38 @@
+"""Rotated rows in INT8, with a scale each. The rotation is the largest that the width allows."""
+
+from __future__ import annotations
+
+import torch
+
+from ..kernels.int8_decode import FEW_TOKENS, int8_decode, thin_product
+from ..kernels.rotation import group_for
+from ..kernels.rows import RowCode
+from .eight_bit import EightBit
+from .format import Payload
+
+
+class INT8(EightBit):
+    name = "INT8"
+
+    def own_code(self, columns: int) -> RowCode:
+        return RowCode(torch.int8, group_for(columns))
+
+    def decode(self, payload: Payload, dtype: torch.dtype) -> torch.Tensor:
+        code = self.own_code(payload.qweight.shape[1])
+        return int8_decode(*self.operand(payload, code), code.rotation, dtype)
+
+    def decode_obstacle(self, device: torch.device, code: RowCode) -> str | None:
+        return int8_decode.obstacle(device) or thin_product.obstacle(device)
+
+    def linear(self, x: torch.Tensor, payload: Payload, bias: torch.Tensor | None) -> torch.Tensor:
+        """A modulation layer sees one token a picture. Decoding its weight would move five times the bytes."""
+        batch, tokens, columns = x.shape
+        # A compiled graph must not depend on the length.
+        if torch.compiler.is_compiling() or not 0 < batch * tokens <= FEW_TOKENS:
+            return super().linear(x, payload, bias)
+        code = self.own_code(columns)
+        out = thin_product(x.reshape(-1, columns), *self.operand(payload, code), bias, code.rotation)
+        return out.view(batch, tokens, -1)
+
+
+FORMATS = (INT8(),)

@@ -1,0 +1,137 @@
+"""Builds and loads diffusers models."""
+
+from __future__ import annotations
+
+import inspect
+import json
+import re
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from accelerate import init_empty_weights
+from diffusers.utils import CONFIG_NAME, SAFETENSORS_WEIGHTS_NAME, WEIGHTS_NAME
+from torch import nn
+
+from ...checkpoints.stored import Checkpoint
+from ...families import Family, family_named
+from ...loading.opening import Weights, hub_arguments, refuse_if_quantized
+from ...planning.blueprint import Blueprint
+from ...planning.configs import BaseConfig
+from ...planning.patterns import matches_any
+from ...private import private
+from ...sources import WeightNames
+from ..building import class_to_call, current_request, default_dtype, requesting
+
+WEIGHT_NAMES = WeightNames(SAFETENSORS_WEIGHTS_NAME, WEIGHTS_NAME, prefers_index=True)
+_MODULATION = ("*_mod", "*modulation*", "adaLN*", "norm*.linear")
+
+
+def family_of(model_class: type) -> Family:
+    return family_named([base.__name__ for base in model_class.__mro__]) or Family(model_class.__name__, ())
+
+
+def blueprint_of(model: Any) -> Blueprint:
+    family, blocks = family_of(type(model)), _block_prefixes(model)
+    expressions = model._skip_layerwise_casting_patterns or ()
+
+    def is_cautious_about(name: str) -> bool:
+        return (
+            not name.startswith(blocks)
+            or matches_any(_MODULATION, name)
+            or any(re.search(expression, name) for expression in expressions)
+        )
+
+    def with_own_names(checkpoint: Checkpoint) -> Checkpoint:
+        model._fix_state_dict_keys_on_load(checkpoint.tensors)
+        return checkpoint
+
+    float32 = tuple(model._keep_in_fp32_modules or ())
+    return Blueprint(
+        model,
+        family,
+        # A family's own list is complete; any other model gets the cautious rule.
+        (lambda name: False) if family.sensitive else is_cautious_about,
+        model.dtype,
+        is_modulation=lambda name: name.startswith(blocks) and matches_any(_MODULATION, name),
+        float32_modules=float32,
+        kept_in_float32=float32,
+        # Wan and its descendants cast inputs to the dtype of such a module's first parameter, which must not be bytes.
+        never_packed=float32,
+        converter=_converter(model),
+        with_own_names=with_own_names,
+    )
+
+
+def _block_prefixes(model: Any) -> tuple[str, ...]:
+    """The blocks that the model declares, and its other stacks of modules."""
+    declared = getattr(model, "_repeated_blocks", None) or ()
+    modules = dict(model.named_modules())
+    blocks = [name for name, module in modules.items() if type(module).__name__ in declared]
+    lists = [name for name, module in modules.items() if isinstance(module, nn.ModuleList)]
+    # Some models declare only one of their stacks, or a class that their config does not use.
+    stacks = [name for name in lists if not any(block.startswith(f"{name}.") for block in blocks) and "." not in name]
+    return tuple(f"{name}." for name in ([*blocks, *stacks] if blocks else lists))
+
+
+def _converter(model: Any) -> Callable[[dict[str, torch.Tensor]], Mapping[str, torch.Tensor]] | None:
+    known = (
+        private("diffusers.loaders.single_file_model", "SINGLE_FILE_LOADABLE_CLASSES", "diffusers' converters") or {}
+    )
+    entry = next((known[base.__name__] for base in type(model).__mro__ if base.__name__ in known), None)
+    if entry is None:
+        return None
+    convert = entry["checkpoint_mapping_fn"]
+    takes_config = any(
+        p.name == "config" or p.kind is p.VAR_KEYWORD for p in inspect.signature(convert).parameters.values()
+    )
+    return lambda labels: convert(checkpoint=labels, **({"config": model.config} if takes_config else {}))
+
+
+def _read(
+    model_class: Any, location: Any, config: BaseConfig | None, weights: Weights, kwargs: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The model's config. Given a quantization config it must have none, unless a file replaces its weights."""
+    model_config = dict(model_class.load_config(location, **hub_arguments(kwargs)))
+    if config is not None:
+        existing = model_config.pop("quantization_config", None)
+        refuse_if_quantized(config.source is None and existing, Path(location, kwargs.get("subfolder") or ""))
+        if config.source is not None:
+            flags = family_of(model_class).flags
+            model_config |= {setting: True for marker, setting in flags.items() if marker in weights.checkpoint.tensors}
+    return model_config
+
+
+def build(
+    model_class: Any, location: Any, config: BaseConfig | None, kwargs: Mapping[str, Any]
+) -> tuple[Blueprint, Weights]:
+    """The model as `from_pretrained` would build it from these arguments, with no weights yet."""
+    weights = Weights(config, family_of(model_class), location, WEIGHT_NAMES, kwargs)
+    model_config, dtype = _read(model_class, location, config, weights, kwargs), kwargs.get("dtype")
+    with default_dtype(dtype), init_empty_weights():
+        model = model_class.from_config(model_config)
+    for parameter in model.parameters():
+        if dtype is not None and parameter.is_floating_point():
+            parameter.data = parameter.data.to(dtype)
+    return blueprint_of(model), weights
+
+
+def load(original: Callable[..., Any], model_class: Any, location: Any, config: BaseConfig, /, **kwargs: Any) -> Any:
+    planned = current_request().load
+    weights = planned.weights if planned else Weights(config, family_of(model_class), location, WEIGHT_NAMES, kwargs)
+    if planned:
+        model_config = json.loads(planned.blueprint.model.to_json_string())  # type: ignore[operator]
+    else:
+        model_config = _read(model_class, location, config, weights, kwargs)
+    for key in ("subfolder", "variant", "revision", "use_safetensors", "use_flashpack"):
+        kwargs.pop(key, None)
+    # No hook can redirect a checkpoint, so diffusers gets a folder with an empty one, and the quantizer the tensors.
+    with tempfile.TemporaryDirectory() as folder, requesting(load=planned, weights=weights):
+        Path(folder, CONFIG_NAME).write_text(json.dumps(model_config))
+        safetensors.torch.save_file({}, Path(folder, SAFETENSORS_WEIGHTS_NAME))
+        result = original(class_to_call(model_class, planned), folder, quantization_config=config, **kwargs)
+    (result[0] if isinstance(result, tuple) else result).register_to_config(_name_or_path=location)
+    return result

@@ -1,0 +1,79 @@
+"""The tiles of the portable product: measured ones where we have them, else the fastest of a few on first use."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from .launcher import OPTIONS
+from .runtime import triton
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+    step: int
+    warps: int
+    stages: int
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.rows, self.columns, self.step
+
+    def programs(self, tokens: int, width: int) -> int:
+        return -(-tokens // self.rows) * -(-width // self.columns)
+
+
+# Each fits the 99 KB of shared memory that consumer cards have. The first is the fastest on an H100.
+CANDIDATES = (Tile(128, 128, 128, 4, 3), Tile(128, 256, 64, 8, 3), Tile(128, 128, 64, 4, 4), Tile(64, 128, 128, 4, 3))
+LONGEST_STEP = max(tile.step for tile in CANDIDATES)
+_TIMED_CALLS = 4
+
+
+@functools.cache
+def is_hopper(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.version.hip is None and torch.cuda.get_device_capability(device) == (9, 0)
+
+
+def measured(device: torch.device) -> Tile | None:
+    return CANDIDATES[0] if is_hopper(device) else None
+
+
+def size_class(tokens: int) -> int:
+    """A pooled vector, a prompt or a picture. Finer classes would be tuned anew for each resolution."""
+    return (tokens > 64) + (tokens > 1024)
+
+
+def _milliseconds(call: Callable[[], None], quantiles: Sequence[float]) -> list[float]:
+    """Triton's own timer takes 256 MB to flush the cache, which a card that a model fills does not have."""
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    call()
+    start.record()
+    for _ in range(_TIMED_CALLS):
+        call()
+    end.record()
+    end.synchronize()
+    return [start.elapsed_time(end) / _TIMED_CALLS] * len(quantiles)
+
+
+@functools.cache
+def _tuner(kernel: Any) -> Any:
+    configs = [
+        triton.Config(dict(zip(("ROWS", "COLUMNS", "STEP"), tile.shape, strict=True)), tile.warps, tile.stages)
+        for tile in CANDIDATES
+    ]
+    key = ["width", "depth", "size_class"]
+    return triton.autotune(configs, key, do_bench=_milliseconds, cache_results=True)(kernel)
+
+
+def fastest(kernel: Any, arguments: tuple[Any, ...], tokens: int, width: int) -> Tile:
+    """Triton keeps the timings beside its compiled kernels, so later processes time nothing."""
+    tuner = _tuner(kernel)
+    tuner[lambda tile: (triton.cdiv(tokens, tile["ROWS"]) * triton.cdiv(width, tile["COLUMNS"]),)](
+        *arguments, **OPTIONS
+    )
+    best = tuner.best_config
+    return Tile(best.kwargs["ROWS"], best.kwargs["COLUMNS"], best.kwargs["STEP"], best.num_warps, best.num_stages)

@@ -1,0 +1,60 @@
+"""One model on its way in. A load and `inspect` both start here, so that what one foresees the other does."""
+
+from __future__ import annotations
+
+from .. import ggml
+from ..checkpoints.stored import Checkpoint, Stored
+from ..errors import InputError
+from ..planning.absences import lacking, trimmed
+from ..planning.blueprint import Blueprint
+from ..planning.configs import BaseConfig, GGUFConfig
+from ..planning.matching import check_settings, checked, renamed
+from ..planning.planner import check_config, plan_from_file, plan_online
+from .applying import Supplier, apply_plan, suppliers
+from .opening import Weights
+
+
+class Load:
+    """Making one plans the model, which raises every mistake that a config or a header can show. It reads no weight."""
+
+    def __init__(self, config: BaseConfig, blueprint: Blueprint, weights: Weights, pipeline: str = "") -> None:
+        self.blueprint, self.weights = blueprint, weights
+        self._from_file: dict[str, Stored] | None = None
+        check_config(config, blueprint)
+        absent = trimmed(blueprint, pipeline) if config.trim else {}
+        if config.source is None:
+            blueprint.untie_stored(weights.tensor_names() if blueprint.ties else ())
+            self.plan = plan_online(config, blueprint, absent)
+        else:
+            file = renamed(weights.checkpoint, blueprint)
+            absent = lacking(blueprint, file.tensors, config.to_dict()[config.references[0]]) | absent
+            blueprint.untie_stored(file.tensors)
+            self._from_file = checked(file, blueprint, absent, allow_surplus=False)
+            check_settings(weights.checkpoint, blueprint)
+            # A GGUF file may be all BF16 and still be what the user wants.
+            if not isinstance(config, GGUFConfig) and not any(stored.packed for stored in self._from_file.values()):
+                raise InputError(f"{file.name} holds no FP8 weights. To quantize at load, leave out fp8_model.")
+            self.plan = plan_from_file(config, blueprint, absent, self._from_file)
+        self.config = config.with_plan(self.plan)
+        apply_plan(blueprint, self.plan)
+
+    def tensors(self) -> dict[str, Stored]:
+        """What the model needs of its files, under its dense names. This is when they are downloaded."""
+        checkpoint = self.weights.checkpoint
+        checkpoint.download()
+        return self._from_file or self._own_tensors(self.blueprint.with_own_names(checkpoint))
+
+    def _own_tensors(self, checkpoint: Checkpoint) -> dict[str, Stored]:
+        self.blueprint.untie_stored(checkpoint.tensors)
+        tensors = checked(checkpoint, self.blueprint, self.plan.absent, allow_surplus=True)
+        for name in self.plan.layers:
+            stored = tensors.get(f"{name}.weight")
+            if stored is not None and stored.format not in ggml.FLOAT_TYPES:
+                raise InputError(
+                    f"{checkpoint.name} is already quantized: {name} is {stored.format}. "
+                    "Name an FP8 file with FP8Config(fp8_model=...), or start from the unquantized checkpoint."
+                )
+        return tensors
+
+    def suppliers(self) -> dict[str, Supplier]:
+        return suppliers(self.blueprint.model, self.tensors(), self.blueprint.ties, self.weights.checkpoint.name)

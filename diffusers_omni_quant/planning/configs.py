@@ -1,0 +1,294 @@
+"""The configs. Each is a config of both host libraries, so one object serves a transformer and a text encoder."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import json
+import os
+from collections.abc import Collection, Iterable, Mapping
+from enum import StrEnum
+from pathlib import PureWindowsPath
+from typing import Any, ClassVar, Self
+
+from diffusers.quantizers.quantization_config import QuantizationConfigMixin
+from transformers.utils.quantization_config import QuantizationConfigMixin as TransformersConfigMixin
+
+from .. import ggml
+from ..errors import InputError
+from ..products import DENSE
+from .block_types import block_type
+from .patterns import suggest, user_pattern_matches
+from .plan import Plan
+
+FORMAT_VERSION = 2
+QUANT_TYPES = (*ggml.ENCODABLE, *ggml.RECIPES)
+
+# Version 1's reader refuses these, so they are saved only where they are used.
+_SINCE_VERSION_2 = ("modules_to_convert",)
+
+Patterns = str | Iterable[str] | None
+Reference = str | os.PathLike[str]
+
+
+class Method(StrEnum):
+    FP8 = "omni_fp8"
+    INT8 = "omni_int8"
+    GGUF = "omni_gguf"
+
+
+def one_of(argument: str, value: Any, options: Collection[str]) -> str:
+    """The option that `value` spells, in any letter case."""
+    found = next((option for option in options if option.lower() == str(value).lower()), None)
+    if found is None or not isinstance(value, str):
+        spelt = str(value).upper() if any(map(str.isupper, options)) else str(value).lower()
+        raise InputError(f"Unknown {argument} {value!r}. {suggest(spelt, options)}")
+    return found
+
+
+def _patterns(given: Patterns) -> list[str]:
+    if given is None:
+        return []
+    patterns = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    if not all(isinstance(pattern, str) and pattern for pattern in patterns):
+        raise InputError(f"Layer patterns are names such as 'to_out' or 'layers.2', not {given!r}.")
+    return patterns
+
+
+def _reference(argument: str, given: Reference | None) -> str | None:
+    if given is not None and not (isinstance(given, str | os.PathLike) and os.fspath(given)):
+        raise InputError(f"{argument} is a path or a Hub reference, not {given!r}.")
+    return None if given is None else os.fspath(given)
+
+
+def _switch(argument: str, given: bool) -> bool:
+    if not isinstance(given, bool):
+        raise InputError(f"{argument} is True or False, not {given!r}.")
+    return given
+
+
+class BaseConfig(QuantizationConfigMixin, TransformersConfigMixin):
+    references: ClassVar[tuple[str, ...]] = ()
+    """The arguments that name files. The first names the weights."""
+    suffix: ClassVar[str] = ".safetensors"
+    packs_modulation: ClassVar[bool] = False
+
+    def __init__(self, method: Method, excluded: Patterns, converted: Patterns, fused: bool, trim: bool) -> None:
+        self.quant_method = method
+        self.modules_to_not_convert, self.modules_to_convert = _patterns(excluded), _patterns(converted)
+        self.fused = _switch("fused", fused)
+        self.trim = _switch("trim", trim)
+        self.plan: Plan | None = None  # Set on the copy that a loaded model holds.
+
+    @property
+    def source(self) -> str | None:
+        """The file to load in place of the component's own checkpoint."""
+        return getattr(self, self.references[0]) if self.references else None
+
+    @property
+    def product(self) -> str:
+        """The product of every packed layer that need not be weight-only."""
+        raise NotImplementedError
+
+    def format_for(self, name: str, published_name: str, columns: int) -> tuple[str | None, str]:
+        """The format of a dense layer that is to be quantized, given its name here and in files, with a note."""
+        raise NotImplementedError
+
+    @property
+    def typed_patterns(self) -> list[str]:
+        """Patterns of layers that are given a type, which quantizes them like any other even if they are sensitive."""
+        return []
+
+    @property
+    def patterns(self) -> list[str]:
+        return [*self.modules_to_not_convert, *self.modules_to_convert, *self.typed_patterns]
+
+    def with_patterns(self, kept: Collection[str]) -> Self:
+        narrowed = copy.copy(self)
+        narrowed.modules_to_not_convert = [pattern for pattern in self.modules_to_not_convert if pattern in kept]
+        narrowed.modules_to_convert = [pattern for pattern in self.modules_to_convert if pattern in kept]
+        return narrowed
+
+    def with_plan(self, plan: Plan) -> Self:
+        planned = copy.deepcopy(self)
+        planned.plan = plan
+        return planned
+
+    def to_dict(self) -> dict[str, Any]:
+        """In the oldest format version that can hold it, so that older releases open all that they can."""
+        data = copy.deepcopy({k: v for k, v in vars(self).items() if k != "plan" and (v or k not in _SINCE_VERSION_2)})
+        is_new = self.quant_method == Method.INT8 or self.product == "int8" or data.keys() & _SINCE_VERSION_2
+        version = 2 if is_new else 1 if self.plan is None else self.plan.version
+        data["plan"] = None if self.plan is None else self.plan.to_dict(version)
+        # This is saved, and sent to the Hub in the user agent, so only a reference's last part goes in.
+        for argument in self.references:
+            if data.get(argument) is not None:
+                data[argument] = PureWindowsPath(data[argument].partition("?")[0]).name or "."
+        return data | {"quant_method": self.quant_method.value, "format_version": version}
+
+    def to_diff_dict(self) -> dict[str, Any]:
+        return self.to_dict()
+
+    @classmethod
+    def arguments(cls) -> list[str]:
+        return list(inspect.signature(cls).parameters)
+
+    @classmethod
+    def from_dict(cls, config_dict: Mapping[str, Any], return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
+        data = {key: value for key, value in config_dict.items() if key != "quant_method"}
+        version, plan = data.pop("format_version", 1), data.pop("plan", None)
+        if version not in range(1, FORMAT_VERSION + 1):
+            raise InputError(
+                f"This model was saved in format version {version!r}, and this diffusers_omni_quant reads versions up "
+                f"to {FORMAT_VERSION}. Upgrade diffusers_omni_quant."
+            )
+        if unknown := data.keys() - cls.arguments():
+            raise InputError(
+                f"This model's quantization_config has the unknown key {min(unknown)!r}. "
+                "Restore config.json as it was saved, or upgrade diffusers_omni_quant if a newer release saved it."
+            )
+        config = cls(**data)
+        config.plan = None if plan is None else Plan.from_dict(plan, version)
+        unused = config.update(**kwargs)
+        return (config, unused) if return_unused_kwargs else config
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and vars(other) == vars(self)
+
+    def __repr__(self) -> str:
+        shown = {key: value for key, value in self.to_dict().items() if key != "plan"}
+        return f"{type(self).__name__} {json.dumps(shown, indent=2)}"
+
+
+class _EightBitConfig(BaseConfig):
+    format: ClassVar[str]
+    activation_scheme: str
+
+    @property
+    def product(self) -> str:
+        return self.format.lower() if self.activation_scheme == "dynamic" else DENSE
+
+    def format_for(self, name: str, published_name: str, columns: int) -> tuple[str | None, str]:
+        return self.format, ""
+
+
+class FP8Config(_EightBitConfig):
+    """E4M3 weights with a scale per output row, made while the model loads.
+
+    Args:
+        modules_to_not_convert: Layer patterns to leave unquantized, besides the model's sensitive layers.
+        activation_scheme: "dynamic" quantizes activations per token where there are FP8 units; "none" never does.
+        fp8_model: An FP8 safetensors file to load in place of the component's checkpoint: a path or Hub reference.
+        modules_to_convert: Patterns of sensitive layers and token tables to pack too. They stay weight-only.
+        fused: Whether to run fused blocks where the model has them.
+        trim: Skip the parts of a text encoder that plain text-to-image never reads.
+    """
+
+    references = ("fp8_model",)
+    format = "FP8"
+
+    def __init__(
+        self,
+        modules_to_not_convert: Patterns = None,
+        activation_scheme: str = "dynamic",
+        *,
+        fp8_model: Reference | None = None,
+        modules_to_convert: Patterns = None,
+        fused: bool = True,
+        trim: bool = False,
+    ) -> None:
+        super().__init__(Method.FP8, modules_to_not_convert, modules_to_convert, fused, trim)
+        self.activation_scheme = one_of("activation_scheme", activation_scheme, ("dynamic", "none"))
+        self.fp8_model = _reference("fp8_model", fp8_model)
+
+
+class INT8Config(_EightBitConfig):
+    """Rotated INT8 weights with a scale per output row, made while the model loads.
+
+    The modulation layers of the repeated blocks are packed too, and stay weight-only. The arguments are `FP8Config`'s,
+    less `fp8_model`.
+    """
+
+    format = "INT8"
+    packs_modulation = True
+
+    def __init__(
+        self,
+        modules_to_not_convert: Patterns = None,
+        activation_scheme: str = "dynamic",
+        *,
+        modules_to_convert: Patterns = None,
+        fused: bool = True,
+        trim: bool = False,
+    ) -> None:
+        super().__init__(Method.INT8, modules_to_not_convert, modules_to_convert, fused, trim)
+        self.activation_scheme = one_of("activation_scheme", activation_scheme, ("dynamic", "none"))
+
+
+class GGUFConfig(BaseConfig):
+    """Weights in GGML block formats, from a GGUF file or made while the model loads.
+
+    Args:
+        gguf_model: The file to load: a path, a folder, `owner/repo/file.gguf`, `owner/repo:Q4_K_M` or a Hub URL.
+        mmproj: Qwen2.5-VL's vision file, if it is not the one beside `gguf_model`.
+        quant_type: In place of a file, the type or recipe to quantize the component's checkpoint to.
+        compute: "exact" multiplies by the decoded weights. "int8" and "fp8" round them and the activations.
+        modules_to_not_convert: Layer patterns to hold unquantized.
+        modules_to_convert: Patterns of sensitive layers and token tables to pack too: with a file, to Q8_0.
+        layer_types: With `quant_type`, another type for some layer patterns. The first match wins.
+        fused: Whether to run fused blocks where the model has them.
+        trim: Skip the parts of a text encoder that plain text-to-image never reads.
+    """
+
+    references = ("gguf_model", "mmproj")
+    suffix = ".gguf"
+
+    def __init__(
+        self,
+        gguf_model: Reference | None = None,
+        *,
+        mmproj: Reference | None = None,
+        quant_type: str | None = None,
+        compute: str = "exact",
+        modules_to_not_convert: Patterns = None,
+        modules_to_convert: Patterns = None,
+        layer_types: Mapping[str, str] | None = None,
+        fused: bool = True,
+        trim: bool = False,
+    ) -> None:
+        super().__init__(Method.GGUF, modules_to_not_convert, modules_to_convert, fused, trim)
+        if (gguf_model is None) == (quant_type is None):
+            raise InputError("GGUFConfig takes either gguf_model, a file to load, or quant_type, to quantize at load.")
+        if mmproj is not None and (gguf_model is None or trim):
+            raise InputError("mmproj goes with gguf_model, and not with trim=True, which leaves the vision tower out.")
+        if layer_types and (quant_type is None or not isinstance(layer_types, Mapping)):
+            raise InputError("layer_types maps layer patterns to types, and goes with quant_type.")
+        self.gguf_model, self.mmproj = _reference("gguf_model", gguf_model), _reference("mmproj", mmproj)
+        self.quant_type = None if quant_type is None else one_of("quant_type", quant_type, QUANT_TYPES)
+        self.compute = one_of("compute", compute, ("exact", "fp8", "int8"))
+        types = layer_types or {}
+        self.layer_types = {pattern: one_of("type", types[pattern], QUANT_TYPES) for pattern in _patterns(types)}
+
+    @property
+    def product(self) -> str:
+        return DENSE if self.compute == "exact" else self.compute
+
+    def format_for(self, name: str, published_name: str, columns: int) -> tuple[str | None, str]:
+        named = (kind for pattern, kind in self.layer_types.items() if user_pattern_matches(pattern, name))
+        return block_type(next(named, self.quant_type or "Q8_0"), published_name, columns)
+
+    @property
+    def typed_patterns(self) -> list[str]:
+        return list(self.layer_types)
+
+    def with_patterns(self, kept: Collection[str]) -> Self:
+        narrowed = super().with_patterns(kept)
+        narrowed.layer_types = {pattern: kind for pattern, kind in self.layer_types.items() if pattern in kept}
+        return narrowed
+
+
+CONFIGS: dict[str, type[BaseConfig]] = {
+    Method.FP8.value: FP8Config,
+    Method.INT8.value: INT8Config,
+    Method.GGUF.value: GGUFConfig,
+}

@@ -1,0 +1,105 @@
+"""Reads the quantization settings that users of vLLM-Omni and SGLang type."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+from diffusers import PipelineQuantizationConfig
+
+from ..errors import InputError
+from ..strict_json import parse_json
+from .configs import CONFIGS, QUANT_TYPES, BaseConfig, GGUFConfig, one_of
+from .patterns import suggest
+
+_METHODS = {method.removeprefix("omni_"): kind for method, kind in CONFIGS.items()}
+_METHOD_KEYS = ("method", "quant_method")
+_ALIASES = {"ignored_layers": "modules_to_not_convert"}
+
+Spec: TypeAlias = str | Mapping[str, Any] | PipelineQuantizationConfig
+
+
+class PipelineSpec(PipelineQuantizationConfig):
+    """Adds what the base class cannot say: a config for all transformers and text encoders, and None for one."""
+
+    def __init__(self, components: Mapping[str, BaseConfig | None], default: BaseConfig | None) -> None:
+        self.default = default
+        self.left_alone = [name for name, config in components.items() if config is None]
+        super().__init__(quant_mapping={name: config for name, config in components.items() if config is not None})
+
+    def _validate_init_args(self) -> None:
+        if self.default is None and not self.quant_mapping:
+            raise InputError('These settings quantize nothing. Name a method, as in {"transformer": "fp8"}.')
+
+    def __repr__(self) -> str:
+        return f"pipeline_config({ ({'default': self.default} | self.quant_mapping | dict.fromkeys(self.left_alone)) })"
+
+
+def pipeline_config(spec: str | Mapping[str, Any] | BaseConfig) -> PipelineQuantizationConfig:
+    """A `PipelineQuantizationConfig` from a method, a dict or JSON text, in any letter case.
+
+    `"int8"`, `"fp8"`, `"Q4_K_M"` and `{"method": "fp8", ...}` apply to every denoiser and text encoder, and a method
+    that names a file to the transformer. `{"text_encoder": "fp8", "transformer": None}` sets components one by one,
+    and its key `"default"` covers the other transformers and text encoders.
+    """
+    parsed: Any = spec
+    if isinstance(spec, str) and spec.lstrip().startswith(("{", "[", '"')):
+        parsed = parse_json(spec, "the quantization settings")
+
+    if isinstance(parsed, Mapping) and not any(str(key).lower() in _METHOD_KEYS for key in parsed):
+        entries = _lower_keys(parsed)
+        if misspelt := difflib.get_close_matches("method", entries, cutoff=0.8):
+            raise InputError(f"Unknown setting {misspelt[0]!r}. Did you mean 'method'?")
+        if stray := [
+            key for key in entries if key in _ALIASES or any(key in kind.arguments() for kind in _METHODS.values())
+        ]:
+            raise InputError(f'The setting {stray[0]!r} needs a "method" beside it: "int8", "fp8" or "gguf".')
+        components = {name: component_config(value) for name, value in entries.items()}
+    else:
+        components = {"default": component_config(parsed)}
+    default = components.pop("default", None)
+    if default is not None and default.source is not None:
+        if "transformer" in components:
+            raise InputError("A default that names a file stands for the transformer, which is also set by name.")
+        components["transformer"], default = default, None
+    return PipelineSpec(components, default)
+
+
+def as_config(spec: Spec | None) -> PipelineQuantizationConfig | None:
+    return spec if spec is None or isinstance(spec, PipelineQuantizationConfig) else pipeline_config(spec)
+
+
+def _lower_keys(given: Mapping[str, Any]) -> dict[str, Any]:
+    lowered = {str(key).lower(): value for key, value in given.items()}
+    if len(lowered) != len(given):
+        raise InputError(f"A key is given twice among {', '.join(map(repr, given))}.")
+    return lowered
+
+
+def component_config(given: Any) -> BaseConfig | None:
+    if given is None or isinstance(given, BaseConfig):
+        return given
+    if not isinstance(given, str | Mapping):
+        raise InputError(f"Expected a quantization method such as 'fp8', a dict or None, not {given!r}.")
+    settings = {"method": given} if isinstance(given, str) else _lower_keys(given)
+    named = [settings.pop(key) for key in _METHOD_KEYS if key in settings]
+    if len(named) != 1:
+        raise InputError(f'{given!r} needs one "method": "int8", "fp8" or "gguf".')
+
+    spelt = "none" if named[0] is None else str(named[0]).strip().lower().removeprefix("omni_")
+    method = one_of("quantization method", spelt, [*_METHODS, "none", *map(str.lower, QUANT_TYPES)])
+    if method == "none":
+        if settings:
+            raise InputError(f"{given!r} has settings but no method to apply them to.")
+        return None
+    arguments: dict[str, Any] = {} if method in _METHODS else {"quant_type": method}
+    kind = _METHODS.get(method, GGUFConfig)
+    for key, value in settings.items():
+        argument = _ALIASES.get(key, key)
+        if argument not in kind.arguments():
+            raise InputError(f"Unknown setting {key!r} for {method}. {suggest(key, [*kind.arguments(), *_ALIASES])}")
+        if argument in arguments:
+            raise InputError(f"{argument} is given twice in {given!r}.")
+        arguments[argument] = value
+    return kind(**arguments)

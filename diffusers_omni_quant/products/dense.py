@@ -1,0 +1,22 @@
+"""The product in the model's dtype: activations stay as they are. It runs everywhere."""
+
+from __future__ import annotations
+
+import torch
+
+from ..formats import Format, Payload
+from ..kernels.rows import UNQUANTIZED, RowCode
+from .product import Activations, Product
+
+
+class Dense(Product):
+    name, label = "dense", "dense GEMM"
+
+    def code(self, format: Format, columns: int) -> RowCode:
+        return UNQUANTIZED
+
+    def obstacle(self, shape: tuple[int, int], device: torch.device) -> str | None:
+        return None
+
+    def matmul(self, x: Activations, format: Format, weight: Payload, bias: torch.Tensor | None) -> torch.Tensor:
+        return format.linear(x.values, weight, bias)

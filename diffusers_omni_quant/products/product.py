@@ -1,0 +1,60 @@
+"""A product is how a layer multiplies. It takes its operand from a weight of any format."""
+
+from __future__ import annotations
+
+import torch
+
+from ..formats import Format, Payload
+from ..kernels.activate import quantize_tokens
+from ..kernels.rows import UNQUANTIZED, RowCode
+from ..kernels.runtime import Operation
+
+
+class Activations:
+    """The [batch, tokens, width] input of one or more projections. Those that take one code share its rounding."""
+
+    def __init__(
+        self,
+        values: torch.Tensor,
+        scales: torch.Tensor | None = None,
+        code: RowCode = UNQUANTIZED,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        """Values that are in a code already are given only to products that take that code."""
+        self.values, self.dtype = values, dtype or values.dtype
+        self._code, self._rounded = code, (values, scales)
+
+    def in_code(self, code: RowCode) -> tuple[torch.Tensor, torch.Tensor]:
+        """A row for each token, and their scales."""
+        if code != self._code:
+            self._code, self._rounded = code, quantize_tokens(self.values, *code)
+        values, scales = self._rounded
+        assert scales is not None
+        return values.view(-1, values.shape[2]), scales
+
+
+class Product:
+    name: str
+    label: str
+    """For `report()`."""
+
+    def code(self, format: Format, columns: int) -> RowCode:
+        """The code in which it takes the rows of the input and of the weight."""
+        raise NotImplementedError
+
+    def obstacle(self, shape: tuple[int, int], device: torch.device) -> str | None:
+        """Why the dense product has to stand in for a weight of `shape` on `device`, or None."""
+        raise NotImplementedError
+
+    def matmul(self, x: Activations, format: Format, weight: Payload, bias: torch.Tensor | None) -> torch.Tensor:
+        raise NotImplementedError
+
+
+class EightBitProduct(Product):
+    gemm: Operation
+
+    def matmul(self, x: Activations, format: Format, weight: Payload, bias: torch.Tensor | None) -> torch.Tensor:
+        batch, tokens, columns = x.values.shape
+        code = self.code(format, columns)
+        out = self.gemm(*x.in_code(code), *format.operand(weight, code), bias, x.dtype)
+        return out.view(batch, tokens, out.shape[1])

@@ -1,0 +1,22 @@
+"""References in float64, written from definitions."""
+
+import functools
+
+import torch
+
+
+def relative_error(actual, expected):
+    actual, expected = actual.detach().double().cpu(), expected.detach().double().cpu()
+    return float((actual - expected).norm() / expected.norm())
+
+
+@functools.cache
+def hadamard(size):
+    """An entry is negative if its row and column, in base 4, have an odd number of digits that add up to 3."""
+    index = torch.arange(size)
+    count = sum((index[:, None] // 4**digit % 4 + index // 4**digit % 4 == 3).int() for digit in range(4))
+    return (1 - 2 * (count % 2)).double() / size**0.5
+
+
+def rotate_exactly(x, group):
+    return (x.double().unflatten(-1, (-1, group)) @ hadamard(group).to(x.device)).flatten(-2)
