@@ -20,7 +20,7 @@ class EightBit(Format):
         return code == self.own_code(columns)
 
     def operand(self, payload: Payload, code: RowCode) -> tuple[torch.Tensor, torch.Tensor]:
-        if not self.is_operand(payload.qweight.shape[1], code):
+        if code != self.own_code(payload.qweight.shape[1]):
             return super().operand(payload, code)
-        assert code.dtype is not None and payload.scale is not None
-        return payload.qweight.view(code.dtype), payload.scale
+        assert payload.scale is not None
+        return payload.qweight, payload.scale

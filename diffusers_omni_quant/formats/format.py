@@ -58,7 +58,7 @@ class Format:
         return False
 
     def operand(self, payload: Payload, code: RowCode) -> tuple[torch.Tensor, torch.Tensor]:
-        """The rows in `code`, and their scales. A format with a shorter way than decoding overrides this."""
+        """The bytes of the rows in `code`, and their scales. A format with a shorter way overrides this."""
         values, scales = quantize_tokens(self.decode(payload, torch.bfloat16)[None], *code)
         return values[0], scales.view(-1)
 

@@ -17,9 +17,12 @@ class INT8(EightBit):
     def own_code(self, columns: int) -> RowCode:
         return RowCode(torch.int8, group_for(columns))
 
+    def _codes_and_scales(self, payload: Payload) -> tuple[torch.Tensor, torch.Tensor]:
+        assert payload.scale is not None
+        return payload.qweight.view(torch.int8), payload.scale
+
     def decode(self, payload: Payload, dtype: torch.dtype) -> torch.Tensor:
-        code = self.own_code(payload.qweight.shape[1])
-        return int8_decode(*self.operand(payload, code), code.rotation, dtype)
+        return int8_decode(*self._codes_and_scales(payload), self.own_code(payload.qweight.shape[1]).rotation, dtype)
 
     def decode_obstacle(self, device: torch.device, code: RowCode) -> str | None:
         return int8_decode.obstacle(device) or thin_product.obstacle(device)
@@ -30,8 +33,8 @@ class INT8(EightBit):
         # A compiled graph must not depend on the length.
         if torch.compiler.is_compiling() or not 0 < batch * tokens <= FEW_TOKENS:
             return super().linear(x, payload, bias)
-        code = self.own_code(columns)
-        out = thin_product(x.reshape(-1, columns), *self.operand(payload, code), bias, code.rotation)
+        rotation = self.own_code(columns).rotation
+        out = thin_product(x.reshape(-1, columns), *self._codes_and_scales(payload), bias, rotation)
         return out.view(batch, tokens, -1)
 
 

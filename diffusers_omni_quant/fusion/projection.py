@@ -97,4 +97,4 @@ class Projection:
     def __call__(self, x: Activations) -> torch.Tensor:
         layer = self.layer
         out = functional.linear(x.values, layer.weight, layer.bias) if self.is_dense else layer.multiply(x, self._code)
-        return add_low_rank(out, x.values, self.terms)
+        return add_low_rank(out, x.values, self.terms) if self.terms else out

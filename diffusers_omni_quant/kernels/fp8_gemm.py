@@ -7,13 +7,14 @@ import sys
 
 import torch
 
-from . import scaled_gemm
+from . import scaled_gemm, tiles
 from .activate import quantize_tokens
 from .rows import E4M3
 from .runtime import Operation, note_failure
 
 ALIGNMENT = 16  # Both of a weight's dimensions must be multiples of this.
 _FEW_ROWS = 256
+_SHALLOW = 4096
 
 
 def torch_product(
@@ -26,8 +27,9 @@ def torch_product(
 ) -> torch.Tensor:
     # bfloat16 is the one output type that every build's row-wise product has, and it cannot overflow early.
     inner_bias = bias if dtype == torch.bfloat16 else None
-    columns, column_scales = weight.t(), weight_scales.view(1, -1)
-    row_scales = row_scales.view(-1, 1)
+    columns, column_scales = weight.view(rows.dtype).t(), weight_scales.view(1, -1)
+    shape = (*rows.shape[:-1], weight.shape[0])
+    rows, row_scales = rows.view(-1, rows.shape[-1]), row_scales.view(-1, 1)
     try:
         out = torch._scaled_mm(rows, columns, row_scales, column_scales, inner_bias, None, torch.bfloat16, True)
     except RuntimeError:
@@ -39,6 +41,7 @@ def torch_product(
         rows = torch.nn.functional.pad(rows.view(torch.uint8), padding).view(rows.dtype)
         row_scales = torch.nn.functional.pad(row_scales, padding)
         out = torch._scaled_mm(rows, columns, row_scales, column_scales, inner_bias, None, torch.bfloat16, True)[:count]
+    out = out.view(shape)
     if dtype == torch.bfloat16:
         return out
     return out.to(dtype) if bias is None else torch.add(out, bias, out=out.new_empty(out.shape, dtype=dtype))
@@ -68,7 +71,10 @@ def _launch(
     bias: torch.Tensor | None,
     dtype: torch.dtype,
 ) -> torch.Tensor:
-    product = torch_product if has_torch_product(rows.device) else scaled_gemm.launch
+    # A small product takes the GPU less time than a call to cuBLAS takes the host, and ours is as fast there.
+    is_small = row_scales.numel() * weight.shape[0] <= tiles.FEW_OUTPUTS and weight.shape[1] <= _SHALLOW
+    is_ours = (is_small and tiles.is_hopper(rows.device)) or not has_torch_product(rows.device)
+    product = scaled_gemm.launch if is_ours else torch_product
     return product(rows, row_scales, weight, weight_scales, bias, dtype)
 
 

@@ -19,23 +19,30 @@ OPTIONS = {"enable_fp_fusion": True}
 class Launcher:
     """Triton works out on every launch which compiled form suits the arguments. This remembers its answer.
 
-    On NVIDIA the answer depends on the numbers' values and the tensors' dtypes and alignment, so those are the key.
+    On NVIDIA the answer depends on the numbers' values and the tensors' dtypes and alignment, which make the key.
     On AMD it also depends on the size of each tensor's storage, and Triton is asked every time.
     """
 
     def __init__(self, kernel: Any) -> None:
         self._kernel = kernel
+        self._pointers: list[int] | None = None
         self._remembered: dict[tuple[Any, ...], tuple[Any, ...]] = {}
 
     def __call__(self, grid: tuple[int, int, int], warps: int, *arguments: Any, stages: int = 3) -> None:
         """`arguments` are all of the kernel's, in order. The first is a tensor on the current device."""
-        described = [(each.dtype, each.data_ptr() % 16) if isinstance(each, Tensor) else each for each in arguments]
-        device = arguments[0].get_device()
-        key = (device, warps, stages, *described)
+        if self._pointers is None:
+            self._pointers = [i for i, each in enumerate(arguments) if each is None or isinstance(each, Tensor)]
+        described, values = list(arguments), list(arguments)
+        for index in self._pointers:
+            if (tensor := arguments[index]) is not None:
+                # Given a tensor, Triton asks the driver where it is. That is in the key, so once is enough.
+                values[index] = address = tensor.data_ptr()
+                described[index] = tensor.dtype, tensor.get_device(), address % 16
+        key = (warps, stages, *described)
         if (remembered := self._remembered.get(key)) is not None:
             # As Inductor launches kernels. The three omitted arguments serve Triton's own profiler.
             current_stream, run, function, metadata = remembered
-            run(*grid, current_stream(device), function, metadata, None, None, None, *arguments)
+            run(*grid, current_stream(described[0][1]), function, metadata, None, None, None, *values)
             return
         compiled = self._kernel[grid](*arguments, num_warps=warps, num_stages=stages, **OPTIONS)
         if compiled is None or torch.version.hip is not None:  # Triton's interpreter compiles nothing.

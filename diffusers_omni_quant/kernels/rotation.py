@@ -16,7 +16,7 @@ GROUPS = (256, 64, 16, 4, 1)
 
 def group_for(columns: int) -> int:
     """The rotation that this package gives rows of that width. 1 is none."""
-    return next(group for group in (256, 64, 16, 1) if columns % group == 0)
+    return 256 if columns % 256 == 0 else 64 if columns % 64 == 0 else 16 if columns % 16 == 0 else 1
 
 
 def rotated(values: torch.Tensor, group: int) -> torch.Tensor:

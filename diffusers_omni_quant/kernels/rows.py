@@ -47,9 +47,9 @@ def rounded(values: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype) -> t
 
 
 def empty_rows(like: torch.Tensor, width: int, dtype: torch.dtype | None) -> tuple[torch.Tensor, torch.Tensor]:
-    batch, tokens, _ = like.shape
-    scales = like.new_empty(0 if dtype is None else (batch, tokens, 1), dtype=torch.float32)
-    return like.new_empty((batch, tokens, width), dtype=dtype), scales
+    (batch, tokens, _), device = like.shape, like.device
+    values = torch.empty(batch, tokens, width, dtype=dtype or like.dtype, device=device)
+    return values, torch.empty(*(0,) if dtype is None else (batch, tokens, 1), dtype=torch.float32, device=device)
 
 
 def strided(x: torch.Tensor | None, shape: tuple[int, ...]) -> tuple[torch.Tensor | None, int, int]:

@@ -2,6 +2,8 @@
 
 The portable form takes any shape and layout, and INT8 or E4M3. Large INT8 products on Hopper take a persistent form
 that loads by TMA. Sums of integers are exact, so the form and the tiles never change an INT8 result.
+
+`rows` is [..., depth], and `weight` holds bytes of the same type, whatever its own dtype: each view costs the host.
 """
 
 from __future__ import annotations
@@ -16,8 +18,8 @@ from .launcher import OPTIONS, Launcher
 from .runtime import jit, tl
 
 TMA_TILE = tiles.Tile(128, 256, 128, warps=8, stages=4)
-# With fewer tiles than this for each multiprocessor, the portable form is as fast, and cheaper to launch.
-_TMA_WAVES = 4
+# Outputs. Below about four tiles for each multiprocessor, the portable form is as fast, and cheaper to launch.
+_FEWEST_FOR_TMA = 2**24
 
 
 def reference(
@@ -29,7 +31,7 @@ def reference(
     dtype: torch.dtype,
 ) -> torch.Tensor:
     with torch.autocast(rows.device.type, enabled=False):
-        out = (rows.float() @ weight.float().t()) * row_scales.view(-1, 1) * weight_scales.view(1, -1)
+        out = (rows.float() @ weight.view(rows.dtype).float().t()) * row_scales * weight_scales.view(1, -1)
     return (out if bias is None else out + bias).to(dtype)
 
 
@@ -68,7 +70,7 @@ def portable_kernel(
     rows, columns, steps = top + tl.arange(0, ROWS), left + tl.arange(0, COLUMNS), tl.arange(0, STEP)
     # Past the edge the last row is read again, which keeps masks out of the loop.
     x += tl.minimum(rows, tokens - 1).to(tl.int64)[:, None] * depth + steps[None, :]
-    weight += tl.minimum(columns, width - 1).to(tl.int64)[None, :] * depth + steps[:, None]
+    weight = weight.to(x.dtype) + tl.minimum(columns, width - 1).to(tl.int64)[None, :] * depth + steps[:, None]
     total = tl.zeros((ROWS, COLUMNS), tl.int32 if x.dtype.element_ty == tl.int8 else tl.float32)
     for start in range(0, depth, STEP):
         if RAGGED:
@@ -107,13 +109,15 @@ _chosen: dict[tuple[Any, ...], tiles.Tile] = {}
 
 
 def launch_portable(out: torch.Tensor, x: torch.Tensor, *others: torch.Tensor | None) -> None:
-    (tokens, width), depth = out.shape, x.shape[1]
+    width, depth = out.shape[-1], x.shape[-1]
+    tokens = out.numel() // width
     size_class = tiles.size_class(tokens)
     arguments = (out, x, *others, tokens, width, depth, size_class, depth % tiles.LONGEST_STEP != 0)
-    key = (out.device, x.dtype, width, depth, size_class)
-    if (tile := tiles.measured(out.device) or _chosen.get(key)) is None:
-        tile = _chosen[key] = tiles.fastest(portable_kernel, arguments, tokens, width)
-    _launcher((tile.programs(tokens, width), 1, 1), tile.warps, *arguments, *tile.shape, stages=tile.stages)
+    if (tile := tiles.measured(out.device, tokens * width)) is None:
+        key = (out.device, x.dtype, width, depth, size_class)
+        tile = _chosen[key] = _chosen.get(key) or tiles.fastest(portable_kernel, arguments, tokens, width)
+    rows, columns, step, warps, stages = tile
+    _launcher((-(-tokens // rows) * -(-width // columns), 1, 1), warps, *arguments, rows, columns, step, stages=stages)
 
 
 def launch_tma(
@@ -121,11 +125,13 @@ def launch_tma(
 ) -> None:
     from triton.tools.tensor_descriptor import TensorDescriptor
 
-    rows, columns, step, warps, stages = TMA_TILE
-    blocks = ((out, [rows, columns // 2]), (x, [rows, step]), (weight, [columns, step]))
+    (width, depth), (rows, columns, step, warps, stages) = weight.shape, TMA_TILE
+    tokens = out.numel() // width
     tma_kernel[(programs,)](
-        *(TensorDescriptor.from_tensor(tensor, block) for tensor, block in blocks),
-        *others, *out.shape, x.shape[1], *TMA_TILE.shape, num_warps=warps, num_stages=stages, **OPTIONS,
+        TensorDescriptor(out, [tokens, width], [width, 1], [rows, columns // 2]),
+        TensorDescriptor(x, [tokens, depth], [depth, 1], [rows, step]),
+        TensorDescriptor(weight.view(x.dtype), [width, depth], [depth, 1], [columns, step]),
+        *others, tokens, width, depth, rows, columns, step, num_warps=warps, num_stages=stages, **OPTIONS,
     )  # fmt: skip
 
 
@@ -136,10 +142,10 @@ def _multiprocessors(device: torch.device) -> int:
 
 def _suits_tma(out: torch.Tensor, x: torch.Tensor, weight: torch.Tensor) -> bool:
     return (
-        tiles.is_hopper(out.device)
-        and TMA_TILE.programs(*out.shape) >= _TMA_WAVES * _multiprocessors(out.device)
+        out.numel() >= _FEWEST_FOR_TMA
+        and tiles.is_hopper(out.device)
         and (x.dtype, out.itemsize) == (torch.int8, 2)
-        and all(each.data_ptr() % 16 == each.shape[1] * each.itemsize % 16 == 0 for each in (out, x, weight))
+        and all(each.data_ptr() % 16 == each.shape[-1] * each.itemsize % 16 == 0 for each in (out, x, weight))
     )
 
 
@@ -151,10 +157,11 @@ def launch(
     bias: torch.Tensor | None,
     dtype: torch.dtype,
 ) -> torch.Tensor:
-    (tokens, depth), (width, weight_depth) = rows.shape, weight.shape
-    if depth != weight_depth or (bias is not None and bias.shape != (width,)):
+    (*tokens, depth), (width, weight_depth) = rows.shape, weight.shape
+    if depth != weight_depth or (bias is not None and bias.numel() != width):
         raise ValueError(f"A weight of shape {(width, weight_depth)} does not fit its input or its bias.")
-    out, rows, weight = rows.new_empty((tokens, width), dtype=dtype), rows.contiguous(), weight.contiguous()
+    out = torch.empty(*tokens, width, dtype=dtype, device=rows.device)
+    rows, weight = rows.contiguous(), weight.contiguous()
     others = row_scales.contiguous(), weight_scales.contiguous(), None if bias is None else bias.contiguous()
     if _suits_tma(out, rows, weight):
         launch_tma(_multiprocessors(out.device), out, rows, weight, *others)

@@ -23,13 +23,11 @@ class Tile(NamedTuple):
     def shape(self) -> tuple[int, int, int]:
         return self.rows, self.columns, self.step
 
-    def programs(self, tokens: int, width: int) -> int:
-        return -(-tokens // self.rows) * -(-width // self.columns)
 
-
-# Each fits the 99 KB of shared memory that consumer cards have. The first is the fastest on an H100.
-CANDIDATES = (Tile(128, 128, 128, 4, 3), Tile(128, 256, 64, 8, 3), Tile(128, 128, 64, 4, 4), Tile(64, 128, 128, 4, 3))
+# Each fits the 99 KB of shared memory that consumer cards have. The first and last are the H100's.
+CANDIDATES = (Tile(128, 128, 128, 4, 3), Tile(128, 256, 64, 8, 3), Tile(128, 128, 64, 4, 4), Tile(64, 128, 128, 4, 4))
 LONGEST_STEP = max(tile.step for tile in CANDIDATES)
+FEW_OUTPUTS = 2**21
 _TIMED_CALLS = 4
 
 
@@ -38,8 +36,9 @@ def is_hopper(device: torch.device) -> bool:
     return device.type == "cuda" and torch.version.hip is None and torch.cuda.get_device_capability(device) == (9, 0)
 
 
-def measured(device: torch.device) -> Tile | None:
-    return CANDIDATES[0] if is_hopper(device) else None
+def measured(device: torch.device, outputs: int) -> Tile | None:
+    """With few outputs, the larger tile would leave multiprocessors idle."""
+    return CANDIDATES[0 if outputs > FEW_OUTPUTS else -1] if is_hopper(device) else None
 
 
 def size_class(tokens: int) -> int:

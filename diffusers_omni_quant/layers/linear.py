@@ -85,7 +85,7 @@ class QuantizedLinear(PackedWeight, nn.Linear):  # type: ignore[override]
         bias, product = self.bias, DENSE if code.dtype is None or not x.values.numel() else self.product
         if bias is not None and bias.dtype != x.dtype:
             bias = bias.to(x.dtype)  # type: ignore[assignment]
-        return PRODUCTS[product].matmul(x, FORMATS[self.format], self.payload(), bias)
+        return PRODUCTS[product].matmul(x, FORMATS[self.format], self.payload(), code, bias)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         if input.shape[-1] != self.in_features or input.device != self.qweight.device:

@@ -18,5 +18,7 @@ class Dense(Product):
     def obstacle(self, shape: tuple[int, int], device: torch.device) -> str | None:
         return None
 
-    def matmul(self, x: Activations, format: Format, weight: Payload, bias: torch.Tensor | None) -> torch.Tensor:
+    def matmul(
+        self, x: Activations, format: Format, weight: Payload, code: RowCode, bias: torch.Tensor | None
+    ) -> torch.Tensor:
         return format.linear(x.values, weight, bias)

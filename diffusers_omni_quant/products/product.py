@@ -25,12 +25,11 @@ class Activations:
         self._code, self._rounded = code, (values, scales)
 
     def in_code(self, code: RowCode) -> tuple[torch.Tensor, torch.Tensor]:
-        """A row for each token, and their scales."""
         if code != self._code:
             self._code, self._rounded = code, quantize_tokens(self.values, *code)
         values, scales = self._rounded
         assert scales is not None
-        return values.view(-1, values.shape[2]), scales
+        return values, scales
 
 
 class Product:
@@ -46,15 +45,16 @@ class Product:
         """Why the dense product has to stand in for a weight of `shape` on `device`, or None."""
         raise NotImplementedError
 
-    def matmul(self, x: Activations, format: Format, weight: Payload, bias: torch.Tensor | None) -> torch.Tensor:
+    def matmul(
+        self, x: Activations, format: Format, weight: Payload, code: RowCode, bias: torch.Tensor | None
+    ) -> torch.Tensor:
         raise NotImplementedError
 
 
 class EightBitProduct(Product):
     gemm: Operation
 
-    def matmul(self, x: Activations, format: Format, weight: Payload, bias: torch.Tensor | None) -> torch.Tensor:
-        batch, tokens, columns = x.values.shape
-        code = self.code(format, columns)
-        out = self.gemm(*x.in_code(code), *format.operand(weight, code), bias, x.dtype)
-        return out.view(batch, tokens, out.shape[1])
+    def matmul(
+        self, x: Activations, format: Format, weight: Payload, code: RowCode, bias: torch.Tensor | None
+    ) -> torch.Tensor:
+        return self.gemm(*x.in_code(code), *format.operand(weight, code), bias, x.dtype)

@@ -66,7 +66,7 @@ def test_int8_forms_rotate_without_shared_memory_or_fp8(kernel, arch):
 @pytest.mark.parametrize("arch", ARCHITECTURES)
 @pytest.mark.parametrize("tile", tiles.CANDIDATES, ids=str)
 def test_the_portable_int8_product_fits_a_consumer_card(tile, arch):
-    compiled = build(scaled_gemm.portable_kernel, arch, tile=tile, x="*i8", weight="*i8")
+    compiled = build(scaled_gemm.portable_kernel, arch, tile=tile, x="*i8", weight="*u8")
     assert ".s32.s8.s8" in compiled.asm["ptx"] and "e4m3" not in compiled.asm["ptx"]
     assert "cp.async" in compiled.asm["ptx"]
     assert compiled.metadata.shared <= CONSUMER_SHARED_MEMORY
@@ -74,7 +74,7 @@ def test_the_portable_int8_product_fits_a_consumer_card(tile, arch):
 
 @pytest.mark.parametrize("arch", [89, 120])
 def test_the_portable_fp8_product_runs_on_the_fp8_units(arch):
-    compiled = build(scaled_gemm.portable_kernel, arch, tile=tiles.CANDIDATES[0], x="*fp8e4nv", weight="*fp8e4nv")
+    compiled = build(scaled_gemm.portable_kernel, arch, tile=tiles.CANDIDATES[0], x="*fp8e4nv", weight="*u8")
     assert ".f32.e4m3.e4m3" in compiled.asm["ptx"]
     assert compiled.metadata.shared <= CONSUMER_SHARED_MEMORY
 

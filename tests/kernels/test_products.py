@@ -24,7 +24,7 @@ def implementation(request):
 @pytest.fixture(autouse=True)
 def _no_tuning_in_the_interpreter(monkeypatch):
     if INTERPRETED:
-        monkeypatch.setattr(tiles, "measured", lambda device: tiles.CANDIDATES[-1])
+        monkeypatch.setattr(tiles, "measured", lambda *args: tiles.CANDIDATES[-1])
 
 
 def operands(device, tokens, width, depth, code=torch.int8, biased=True):
@@ -76,7 +76,7 @@ def test_the_portable_product(device, shape, biased, code, dtype):
 def test_the_portable_product_takes_any_shape_and_layout(tokens, width, depth):
     device = "cuda" if torch.cuda.is_available() else "cpu"
     x, *others = operands(device, tokens, width, depth)
-    out = scaled_gemm.launch(x.t().contiguous().t(), *others, torch.float32)
+    out = scaled_gemm.launch(x.t().contiguous().t(), others[0], others[1].view(torch.uint8), *others[2:], torch.float32)
     torch.testing.assert_close(out.double(), exact(x, *others), rtol=1e-5, atol=1e-5)
 
 

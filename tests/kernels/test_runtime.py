@@ -79,7 +79,9 @@ def test_fp8_takes_our_product_where_torch_s_is_missing_or_unsound(
     monkeypatch.setattr(fp8_gemm, "has_torch_product", fp8_gemm.has_torch_product.__wrapped__)
     monkeypatch.setattr(fp8_gemm, "torch_product", fail if broken else lambda *args: "torch")
     monkeypatch.setattr(scaled_gemm, "launch", lambda *args: "ours")
-    assert fp8_gemm.fp8_gemm.kernel(torch.empty(0, device=device), *[None] * 5) == ("ours" if portable else "torch")
+    assert fp8_gemm.fp8_gemm.kernel(*[torch.empty(1, 8192, device=device)] * 3, *[None] * 3) == (
+        "ours" if portable else "torch"
+    )
 
 
 def test_owners_of_amd_gpus_are_not_told_that_they_lack_fp8_units(monkeypatch):
