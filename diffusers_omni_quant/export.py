@@ -90,7 +90,7 @@ def _pending(name: str, stored: Stored, ggml_type: str | None) -> ggml.PendingTe
 def _encode(name: str, stored: Stored, ggml_type: str) -> torch.Tensor:
     try:
         return make_payload(stored.unpacked(), ggml_type).qweight
-    except ValueError as error:
+    except InputError as error:
         raise InputError(f"Cannot quantize {name}: {error}") from error
 
 
@@ -103,6 +103,7 @@ def _finite(name: str, stored: Stored, dtype: torch.dtype) -> torch.Tensor:
 
 def _loaded(source: Any, config: GGUFConfig | None) -> _Opened:
     model = source if isinstance(source, torch.nn.Module) else getattr(source, "transformer", None)
+    _warn_of_second_transformer(getattr(source, "transformer_2", None) is not None)
     if not isinstance(model, diffusers.ModelMixin):
         raise InputError(f"Only a diffusers transformer can be exported, not {type(source).__name__}.")
     label, layers = type(model).__name__, packed_layers(model)
@@ -128,6 +129,15 @@ def _loaded(source: Any, config: GGUFConfig | None) -> _Opened:
     return model, tensors, _types(plan)
 
 
+def _warn_of_second_transformer(exists: bool) -> None:
+    if exists:
+        warnings.warn(
+            "A GGUF file holds one transformer, so this one leaves out the pipeline's transformer_2. "
+            "Export that to a second file, naming the model or its folder as the source.",
+            stacklevel=4,
+        )
+
+
 def _check_type(label: Any, is_quantized: bool, config: GGUFConfig | None) -> None:
     if is_quantized and config is not None:
         raise InputError(f"{label} is already quantized, and is not quantized twice. Leave out quant_type.")
@@ -142,6 +152,7 @@ def _types(plan: Plan) -> dict[str, str | None]:
 def _open(source: str | os.PathLike[str], config: GGUFConfig | None) -> _Opened:
     store = sources.store_at(source, None, sources.HubOptions())
     subfolder = "transformer" if store.has("model_index.json") else ""
+    _warn_of_second_transformer(store.has("transformer_2/config.json"))
     path = f"{subfolder}/config.json".lstrip("/")
     settings = parse_json(store.fetch(path).read_bytes(), store.locate(path)) if store.has(path) else {}
     model_class: Any = getattr(diffusers, str(settings.get("_class_name")), None)

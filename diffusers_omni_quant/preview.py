@@ -15,7 +15,7 @@ from .checkpoints.stored import PLAIN_TYPES, Stored
 from .families import family_of_tensors, unwrapped
 from .formats import FORMATS
 from .fusion import fuse_blocks
-from .hosts.components import assign, build, model_classes, plan_loads
+from .hosts.components import assign, build, is_ours, model_classes, plan_loads
 from .hosts.diffusers.pipelines import component_places, pipeline_name
 from .layers import packed_layers
 from .loading.applying import apply_plan
@@ -57,9 +57,11 @@ def preview(model: str | os.PathLike[str], spec: Any = None, dtype: torch.dtype 
     """The `report()` that the pipeline would give on this machine."""
     index = diffusers.DiffusionPipeline.load_config(model)
     classes = model_classes(index)
-    configs = {} if spec is None else assign(as_config(spec), classes)
+    settings = as_config(spec)
+    configs = assign(settings, classes) if is_ours(settings) else {}
     places = component_places(model, classes, {"dtype": dtype})
-    loads, reports = plan_loads(configs, classes, places, pipeline_name(diffusers.DiffusionPipeline, index)), {}
+    loads, skipped = plan_loads(settings, configs, classes, places, pipeline_name(diffusers.DiffusionPipeline, index))
+    reports = {}
     for name, model_class in classes.items():
         if name in loads:
             blueprint, config = loads[name].blueprint, loads[name].config
@@ -67,6 +69,8 @@ def preview(model: str | os.PathLike[str], spec: Any = None, dtype: torch.dtype 
             blueprint, config = _as_saved(*build(model_class, places[name]))
         if config is not None and config.fused:
             fuse_blocks(blueprint.model)
+        if name in skipped:
+            vars(blueprint.model)["_omni_quant_note"] = f"it has nothing to quantize: {skipped[name]}"
         _share_tied(blueprint)
         reports[name] = describe(blueprint.model, config, work_device())
     return Report(reports)

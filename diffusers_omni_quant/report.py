@@ -6,7 +6,7 @@ import html
 import io
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -21,11 +21,14 @@ from .checkpoints.stored import TYPE_NAMES
 from .errors import printable
 from .formats import FORMATS
 from .fusion import fused_blocks
-from .hosts.quantizer import models_of, offload_groups
+from .hosts.models import config_of, models_of, offload_groups
 from .layers import PackedWeight, QuantizedLinear
+from .layers.joined import JoinedLinear
 from .planning.plan import Plan
+from .planning.risks import other_weights
 from .products import DENSE, PRODUCTS
 
+_LARGE_TENSOR = 2**20
 _COLUMNS = ("Layers", "Count", "Format", "Size", "Runs as", "Note")
 
 
@@ -53,6 +56,7 @@ class ComponentReport:
     bytes: int
     layers: list[LayerReport]
     blocks: list[BlockReport]
+    note: str = ""
 
 
 @dataclass(frozen=True, repr=False)
@@ -101,7 +105,7 @@ def size_text(size: float) -> str:
 
 
 def _heading(name: str, component: ComponentReport) -> str:
-    method = component.method or "unquantized"
+    method = component.method or (f"unquantized ({component.note})" if component.note else "unquantized")
     return printable(f"{name}: {component.model}, {method}, {size_text(component.bytes)} on {component.device}")
 
 
@@ -131,14 +135,10 @@ def _rows(component: ComponentReport) -> list[tuple[str, ...]]:
 def report(pipeline_or_model: Any) -> Report:
     """Describe a pipeline's models, or one model, as they would run now."""
     is_model = isinstance(pipeline_or_model, nn.Module)
-    if not (is_model or isinstance(getattr(pipeline_or_model, "components", None), Mapping)):
+    if not (is_model or hasattr(type(pipeline_or_model), "components")):
         raise TypeError(f"report() takes a pipeline or a model, not {type(pipeline_or_model).__name__}.")
     models = models_of(pipeline_or_model)
-    return Report({name: describe(model, _config_of(model), _run_device(model)) for name, model in models.items()})
-
-
-def _config_of(model: Any) -> Any:
-    return getattr(getattr(model, "hf_quantizer", None), "quantization_config", None)
+    return Report({name: describe(model, config_of(model), _run_device(model)) for name, model in models.items()})
 
 
 def _run_device(model: Any) -> torch.device:
@@ -166,7 +166,7 @@ def describe(model: nn.Module, config: Any, device: torch.device) -> ComponentRe
 
     layers = []
     for path, module in model.named_modules():
-        if not isinstance(module, nn.Linear | nn.Embedding):
+        if not isinstance(module, nn.Linear | nn.Embedding) or isinstance(module, JoinedLinear):
             continue
         name = path.removesuffix(".base_layer")
         note = plan.layers[name].note if name in plan.layers else _unplanned_note(name, module, bool(planned))
@@ -182,6 +182,13 @@ def describe(model: nn.Module, config: Any, device: torch.device) -> ComponentRe
         layers.append(
             LayerReport(name, format, size([*module.parameters(), *module.buffers(), *adapters]), kernel, note)
         )
+    smallest = min(_LARGE_TENSOR, sum(map(_stored_bytes, model.parameters())) / 100)
+    for name, weight in other_weights(model).items() if planned else ():
+        if weight.nbytes >= smallest:
+            format = TYPE_NAMES.get(weight.dtype, str(weight.dtype))
+            layers.append(
+                LayerReport(name.removesuffix(".weight"), format, size([weight]), "torch", "not a linear layer")
+            )
     layers += [LayerReport(name, "absent", 0, "", reason) for name, reason in plan.absent.items()]
 
     blocks = []
@@ -193,7 +200,9 @@ def describe(model: nn.Module, config: Any, device: torch.device) -> ComponentRe
 
     total = sum(layer.bytes for layer in layers) + size([*model.parameters(), *model.buffers()])
     method = None if config is None else str(getattr(config.quant_method, "value", config.quant_method))
-    return ComponentReport(type(model).__name__, method, str(device), total, layers, blocks)
+    return ComponentReport(
+        type(model).__name__, method, str(device), total, layers, blocks, vars(model).get("_omni_quant_note", "")
+    )
 
 
 def _stored_bytes(tensor: torch.Tensor) -> int:

@@ -19,12 +19,12 @@ from .stored import PLAIN_TYPES, Checkpoint, Stored, in_file, in_memory
 
 MAX_SAFETENSORS_HEADER_BYTES = 100 * 10**6  # The format's own limit.
 
-_MODEL_PREFIXES = ("model.diffusion_model.", "diffusion_model.")
+MODEL_PREFIXES = ("model.diffusion_model.", "diffusion_model.")
 
 
 def without_model_prefix(tensors: dict[str, Stored]) -> dict[str, Stored]:
     """All-in-one files hold a VAE and text encoders too; the prefix marks the diffusion model's tensors."""
-    for prefix in _MODEL_PREFIXES:
+    for prefix in MODEL_PREFIXES:
         if any(name.startswith(prefix) for name in tensors):
             # Marker tensors have no module path, and come with or without the prefix.
             return {n.removeprefix(prefix): t for n, t in tensors.items() if n.startswith(prefix) or n.startswith("__")}

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import json
 import math
 from typing import Any
 
 import torch
 
 from ..errors import InputError
-from .files import without_model_prefix
+from ..strict_json import parse_json
+from .files import MODEL_PREFIXES, without_model_prefix
 from .stored import Stored
 
 _WEIGHT_SCALES = ("weight_scale", "scale_weight")
@@ -32,6 +32,9 @@ def fp8_tensors(tensors: dict[str, Stored], metadata: dict[str, str], file: str)
     marker = next((t for name, t in tensors.items() if name.rpartition(".")[2] == "scaled_fp8"), None)
     all_weight_only = marker is not None and math.prod(marker.shape) == 2
 
+    # Rounded with a scale and read without it, a weight is thousands of times too large.
+    scaled_models = {_model_of(name) for name in tensors if name.rpartition(".")[2] in _WEIGHT_SCALES}
+
     result = {}
     for name, stored in tensors.items():
         layer, _, last = name.rpartition(".")
@@ -47,11 +50,16 @@ def fp8_tensors(tensors: dict[str, Stored], metadata: dict[str, str], file: str)
                 raise refuse(layer, "float8_e5m2")
             result[name] = stored
             continue
-        elif layer in declared:
-            raise InputError(f"{file} declares scaled FP8 but has no scale for {layer}. Use the original upload.")
+        elif layer in declared or _model_of(layer) in scaled_models:
+            raise InputError(f"{file} holds scaled FP8 but has no scale for {layer}. Use the original upload.")
         weight_only = all_weight_only or bool(declared.get(layer, {}).get("full_precision_matrix_mult"))
         result[name] = _with_scales(stored, scale, weight_only)
     return without_model_prefix(result)
+
+
+def _model_of(name: str) -> str:
+    """In an all-in-one file, one model may have scales and another none."""
+    return next((prefix for prefix in (*MODEL_PREFIXES, "text_encoders.") if name.startswith(prefix)), "")
 
 
 def _other_format(weight: Stored, scale: Stored) -> str | None:
@@ -78,7 +86,7 @@ def _with_scales(weight: Stored, scale: Stored | None, weight_only: bool) -> Sto
 def _declared_layers(tensors: dict[str, Stored], metadata: dict[str, str], file: str) -> dict[str, dict[str, Any]]:
     """Each layer's format, from the header and from `comfy_quant` tensors, under the tensors' own prefix."""
     try:
-        listed = json.loads(metadata.get("_quantization_metadata", "{}")).get("layers", {})
+        listed = parse_json(metadata.get("_quantization_metadata", "{}"), "its header").get("layers", {})
         prefix = "model.diffusion_model."
         layers = {
             (prefix + layer if f"{prefix}{layer}.weight" in tensors else layer): (
@@ -88,7 +96,7 @@ def _declared_layers(tensors: dict[str, Stored], metadata: dict[str, str], file:
         }
         for name, stored in tensors.items():
             if name.endswith(".comfy_quant"):
-                layers[name.removesuffix(".comfy_quant")] = dict(json.loads(stored.read().numpy().tobytes()))
+                layers[name.removesuffix(".comfy_quant")] = dict(parse_json(stored.read().numpy().tobytes(), name))
     except (ValueError, TypeError, AttributeError) as error:
         raise InputError(f"{file} has unreadable quantization metadata ({error}). Download it again.") from error
     return layers

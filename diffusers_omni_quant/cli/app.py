@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
+from ..errors import InputError
 from . import compare, demo, generate, inspect, quantize
 from .options import Parser
 from .output import INTERRUPTED, MISTAKE, complain
@@ -15,7 +16,7 @@ COMMANDS = {"demo": demo, "compare": compare, "generate": generate, "inspect": i
 
 
 def build_parser() -> Parser:
-    parser = Parser(prog="omni-quant", description="FP8 and GGUF quantization for diffusers pipelines.")
+    parser = Parser(prog="omni-quant", description="INT8, FP8 and GGUF quantization for diffusers pipelines.")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, module in COMMANDS.items():
         description = module.__doc__ or ""
@@ -29,7 +30,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = build_parser().parse_args(arguments)
     try:
         return COMMANDS[options.command].run(options)
-    except (ValueError, OSError, ImportError) as error:
+    except (InputError, OSError, ImportError) as error:
         if sys.flags.dev_mode:
             raise
         complain(f"error: {error}")

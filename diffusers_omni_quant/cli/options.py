@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from diffusers import DiffusionPipeline
 
-from ..errors import InputError
+from ..errors import InputError, printable
 from ..planning.spec import Spec
 from ..quality.metrics import SMALLEST_SIDE
 from ..quality.pipelines import OFFLOAD_MODES, SEED_LIMIT, load_pipeline, place
@@ -25,7 +25,7 @@ class Parser(argparse.ArgumentParser):
         super().__init__(allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter, **kwargs)
 
     def error(self, message: str) -> NoReturn:
-        self.exit(MISTAKE, f"{self.prog}: error: {message} (see --help)\n")
+        self.exit(MISTAKE, f"{self.prog}: error: {printable(message)} (see --help)\n")
 
 
 def positive_integer(text: str) -> int:

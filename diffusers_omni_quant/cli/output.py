@@ -12,6 +12,8 @@ from typing import Any
 
 from rich.console import Console
 
+from ..errors import printable
+
 SUCCESS, MISTAKE, GATE_FAILED, INTERRUPTED = 0, 2, 3, 130  # Python's own 1 is left to mean a bug.
 
 
@@ -23,11 +25,11 @@ def show(options: Namespace, data: dict[str, Any], *readable: object) -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     console = Console(markup=False, emoji=False, highlight=False)
     for item in readable:
-        console.print(item, soft_wrap=isinstance(item, str))
+        console.print(printable(item) if isinstance(item, str) else item, soft_wrap=isinstance(item, str))
 
 
 def complain(message: str) -> None:
-    print("omni-quant:", *message.split(), file=sys.stderr)
+    print("omni-quant:", *printable(message).split(), file=sys.stderr)
 
 
 def check_writable(path: Path, overwrite: bool) -> None:

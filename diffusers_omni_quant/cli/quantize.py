@@ -6,17 +6,37 @@ omni-quant quantize ./my-finetune --quantization Q4_K_M --out my-finetune-Q4_K_M
 
 from __future__ import annotations
 
-import tempfile
+import re
+import shutil
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+from .. import sources
 from ..errors import InputError
 from ..export import export_gguf
+from ..hosts.saving import staging_saves
 from ..planning.spec import Spec
 from ..quality.pipelines import load_pipeline
 from ..report import size_text
+from ..staging import clear_abandoned
 from . import options as flags
 from .output import SUCCESS, check_writable, show
+
+_DOCUMENT = re.compile(r"README\.md|[^/]*(LICEN[CS]E|NOTICE|COPYING|POLICY)[^/]*(?<!\.safetensors)", re.IGNORECASE)
+_CARD = """
+
+## Loading this quantized copy
+
+It was quantized with `diffusers_omni_quant`, and loads once that package is imported:
+
+```python
+import diffusers_omni_quant
+import torch
+from diffusers import DiffusionPipeline
+
+pipe = DiffusionPipeline.from_pretrained("path/to/this/folder", dtype=torch.bfloat16)
+```
+"""
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -31,26 +51,30 @@ def _export_file(model: str, spec: Spec, out: Path, overwrite: bool) -> int:
             "A .gguf file takes a GGUF type, such as --quantization Q4_K_M. For other settings, name a folder."
         )
     check_writable(out, overwrite)
-    out.parent.mkdir(parents=True, exist_ok=True)
     export_gguf(model, out, quant_type=spec, overwrite=overwrite)
     return out.stat().st_size
 
 
 def _save_folder(model: str, spec: Spec, out: Path) -> int:
-    # Saving over another checkpoint would leave its shards among the new ones, and it may be the only copy.
+    clear_abandoned(out)
+    # It may hold the only copy of another checkpoint.
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise FileExistsError(
             f"{out} exists and is not an empty folder. Folders are never overwritten: name a new one."
         )
-    out = out.resolve()
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=out.parent, prefix=f".{out.name}-") as partial:
-        load_pipeline(model, spec).save_pretrained(partial)
-        out.mkdir(exist_ok=True)
-        # The index goes last, since it is what makes a folder a pipeline.
-        for entry in sorted(Path(partial).iterdir(), key=Path.is_file):
-            entry.rename(out / entry.name)
+    with staging_saves(out) as new:
+        load_pipeline(model, spec).save_pretrained(new)
+        _keep_documents(model, new)
     return sum(file.stat().st_size for file in out.rglob("*") if file.is_file())
+
+
+def _keep_documents(model: str, folder: Path) -> None:
+    """The source's licence binds the quantized model too."""
+    store = sources.store_at(model, None, sources.HubOptions())
+    for name in filter(_DOCUMENT.fullmatch, store.files):
+        shutil.copyfile(store.fetch(name), folder / ("README.md" if name.lower() == "readme.md" else name))
+    with (folder / "README.md").open("ab") as card:
+        card.write(_CARD.encode())
 
 
 def run(options: Namespace) -> int:

@@ -68,6 +68,8 @@ class Family:
     """Pairs of model modules whose names some files have the wrong way round."""
     widths: tuple[str, Mapping[int, str]] | None = None
     """A model tensor, and the release that each of its row counts belongs to."""
+    overflows_float16: bool = False
+    """Users report black pictures from it in float16."""
 
     # Text encoders only.
     header_architectures: tuple[str, ...] = ()

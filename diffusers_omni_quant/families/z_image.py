@@ -28,6 +28,7 @@ FAMILY = Family(
         ),
     ),
     sensitive=("*_embedder", "adaLN_modulation", "all_final_layer"),
+    overflows_float16=True,
     architecture="lumina2",
     surplus=("norm_final",),
 )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import secrets
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -15,6 +14,8 @@ import numpy as np
 import torch
 from tqdm.auto import tqdm
 
+from ..errors import printable
+from ..staging import staged
 from .formats import FLOAT_TYPES, tensor_bytes
 
 
@@ -40,16 +41,9 @@ def write_file(
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder. Give the path of the .gguf file to write.")
     check_vacant(path, overwrite)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{secrets.token_hex(8)}.gguf.partial")
-    try:
-        _write(partial, metadata, tensors, f"Writing {path.name}")
-        with partial.open("rb+") as file:
-            os.fsync(file.fileno())
+    with staged(path.parent) as new:
+        _write(new / path.name, metadata, tensors, printable(f"Writing {path.name}"))
         check_vacant(path, overwrite)  # Writing can take minutes.
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def check_vacant(path: Path, overwrite: bool) -> None:

@@ -4,22 +4,26 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import warnings
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import diffusers
 from transformers import PreTrainedModel
 
-from ..errors import InputError
+from ..errors import InputError, printable
 from ..loading.load import Load
 from ..loading.opening import Weights
 from ..planning.blueprint import Blueprint
 from ..planning.configs import CONFIGS, BaseConfig
 from ..planning.patterns import split_component, suggest, user_pattern_matches
-from ..planning.planner import check_patterns
+from ..planning.planner import NothingToQuantizeError, check_patterns
 from ..planning.spec import PipelineSpec, component_config
 from .diffusers import models as diffusers_models
+from .models import config_of
 from .transformers import models as transformers_models
+
+_LARGE_COMPONENT = 2**30
 
 
 class Place(NamedTuple):
@@ -61,42 +65,92 @@ def model_classes(index: Mapping[str, Any]) -> dict[str, type]:
     return classes
 
 
-def _is_default(name: str) -> bool:
-    return name.startswith(("transformer", "unet", "text_encoder")) or name.endswith("transformer")
+def is_denoiser(name: str, model_class: type) -> bool:
+    homes = ("diffusers.models.transformers.", "diffusers.models.unets.")
+    is_one = any(base.__module__.startswith(homes) for base in model_class.__mro__)
+    return is_one or name.startswith(("transformer", "unet")) or name.endswith("transformer")
 
 
-def assign(settings: Any, models: Collection[str], passed: Collection[str] = ()) -> dict[str, BaseConfig]:
+def _is_default(name: str, model_class: type) -> bool:
+    """Denoisers and models that read text. A custom class is known only by its component's name."""
+    reads_text = getattr(model_class, "main_input_name", None) == "input_ids" or name.startswith("text_encoder")
+    return reads_text or is_denoiser(name, model_class)
+
+
+def _named_and_default(settings: Any) -> tuple[dict[str, Any], BaseConfig | None]:
+    """A component that is to be left alone is named with None."""
+    if not settings.quant_backend:
+        named = dict.fromkeys(getattr(settings, "left_alone", ())) | dict(settings.quant_mapping or {})
+        return named, getattr(settings, "default", None)
+    config = component_config({"method": settings.quant_backend, **settings.quant_kwargs})
+    assert config is not None
+    components = settings.components_to_quantize or (["transformer"] if config.source else [])
+    return dict.fromkeys(components, config), None if components else config
+
+
+def assign(settings: Any, classes: Mapping[str, type], passed: Collection[str] = ()) -> dict[str, BaseConfig]:
     """Our config for each component that gets one. `passed` are the components that the user gave ready-made."""
-    named, default = dict(settings.quant_mapping or {}), getattr(settings, "default", None)
-    if settings.quant_backend:
-        config = component_config({"method": settings.quant_backend, **settings.quant_kwargs})
-        assert config is not None
-        components = settings.components_to_quantize or (["transformer"] if config.source else [])
-        named, default = dict.fromkeys(components, config), None if components else config
-
-    left_alone = getattr(settings, "left_alone", ())
-    for name in (*named, *left_alone):
-        if name not in models:
-            raise InputError(f"The pipeline has no model named {name!r}. {suggest(name, models)}")
-        if name in passed and name in named:
+    named, default = _named_and_default(settings)
+    for name, config in named.items():
+        if name not in classes:
+            raise InputError(f"The pipeline has no model named {name!r}. {suggest(name, classes)}")
+        if name in passed and config is not None:
             raise InputError(
                 f"{name} is both passed in ready-made and given a quantization config. Drop one of the two."
             )
-    others = (name for name in models if _is_default(name) and name not in (*named, *left_alone, *passed))
     assigned = {name: config for name, config in named.items() if isinstance(config, BaseConfig)}
-    assigned |= dict.fromkeys(others, default) if default is not None else {}
-    if not assigned:
-        raise InputError(f"The quantization config applies to no component. Name one of {', '.join(models)}.")
+    if default is not None:
+        assigned |= {n: default for n, kind in classes.items() if _is_default(n, kind) and n not in (*named, *passed)}
+    if not assigned and not any(config is not None for config in named.values()):
+        raise InputError(f"The quantization config applies to no component. Name one of {', '.join(classes)}.")
     return assigned
 
 
+def explain_dense(settings: Any, models: Mapping[str, Any], skipped: Mapping[str, str]) -> None:
+    """Tell of each component that stays dense where the user may have expected otherwise, now and in `report()`."""
+    named, default = _named_and_default(settings)
+    has_denoiser = any(name in models and is_denoiser(name, type(models[name])) for name in named if named[name])
+    for name, model in models.items():
+        if name in named or config_of(model) is not None:
+            continue
+        is_large = sum(parameter.nbytes for parameter in model.parameters()) >= _LARGE_COMPONENT
+        if name in skipped:
+            note = f"it has nothing to quantize: {skipped[name]}"
+        elif default is not None and _is_default(name, type(model)):
+            note = "it was passed in ready-made"
+        elif default is not None and is_large:
+            note = "it is no denoiser or text encoder, and the settings do not name it"
+        elif has_denoiser and is_denoiser(name, type(model)):
+            note = "the settings name only the pipeline's other denoiser"
+        else:
+            continue
+        model._omni_quant_note = note
+        remedy = f'Give it a config of its own, or set "{name}" to None if that is what you want.'
+        warnings.warn(printable(f"{name} stays unquantized: {note}. {remedy}"), stacklevel=2)
+
+
 def plan_loads(
-    configs: Mapping[str, BaseConfig], classes: Mapping[str, type], places: Mapping[str, Place], pipeline: str
-) -> dict[str, Load]:
-    """Build and plan each component, so that every mistake that configs and headers can show precedes any long read."""
+    settings: Any,
+    configs: Mapping[str, BaseConfig],
+    classes: Mapping[str, type],
+    places: Mapping[str, Place],
+    pipeline: str,
+) -> tuple[dict[str, Load], dict[str, str]]:
+    """Build and plan each component, so that every mistake that configs and headers can show precedes any long read.
+
+    Also gives the components that a default covers but that have nothing to quantize, each with the reason.
+    """
     built = {name: build(classes[name], places[name], config) for name, config in configs.items()}
     narrowed = _share_out_patterns(configs, {name: blueprint for name, (blueprint, _) in built.items()})
-    return {name: Load(narrowed[name], *built[name], pipeline) for name in configs}
+    loads, skipped = {}, {}
+    for name in configs:
+        try:
+            loads[name] = Load(narrowed[name], *built[name], pipeline)
+        except NothingToQuantizeError as error:
+            skipped[name] = error.reasons
+            if name in _named_and_default(settings)[0] or len(skipped) == len(configs):
+                raise
+    return loads, skipped
 
 
 def _share_out_patterns(

@@ -5,28 +5,27 @@ Each wrapper passes a call that involves none of our configs or layers through u
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import importlib.util
 import inspect
+import re
 from collections.abc import Callable
 from typing import Any
 
 import diffusers
 import transformers
 from diffusers.quantizers import auto as diffusers_registry
-from torch import nn
 from transformers.quantizers import auto as transformers_registry
 
 from ..errors import InputError
-from ..layers import QuantizedLinear
 from ..planning.configs import CONFIGS, BaseConfig
 from ..private import private
-from . import compiling, lora, saving
+from . import calls, compiling, lora, saving
 from .components import is_ours
 from .diffusers import models as diffusers_models
 from .diffusers import modular, offloading, pipelines
 from .diffusers.quantizer import OmniDiffusersQuantizer
+from .models import quantized_models
 from .transformers import models as transformers_models
 from .transformers.quantizer import OmniTransformersQuantizer
 
@@ -87,27 +86,14 @@ def _keep_for_load_components(
     return pipeline
 
 
-def _save_pretrained(original: Callable[..., Any], saved: Any, /, *args: Any, **kwargs: Any) -> Any:
-    saving.check_whole(saved)
-    models = saving.quantized_models(saved)
-    if not models:
-        return original(saved, *args, **kwargs)
-    for model in models:
-        saving.check_savable(model)
-    folder = args[0] if args else kwargs["save_directory"]
-    cleaning = saving.removing_stale_weights(folder) if isinstance(saved, nn.Module) else contextlib.nullcontext()
-    with saving.without_local_paths(saved), cleaning:
-        return original(saved, *args, **kwargs)
-
-
 def _compile_repeated_blocks(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> None:
     original(model, *args, **kwargs)
-    if saving.quantized_models(model):
+    if quantized_models(model):
         compiling.allow_a_graph_per_kind(model)
 
 
 def _hook_streamed_model(original: Callable[..., Any], model: Any, group: Any, /, **kwargs: Any) -> None:
-    if saving.quantized_models(model):
+    if quantized_models(model):
         offloading.pin_remainder(group, kwargs["config"])
     original(model, group, **kwargs)
 
@@ -117,7 +103,7 @@ def _enable_parallelism(original: Callable[..., Any], model: Any, /, *, config: 
     splits_weights = isinstance(config, diffusers.TensorParallelConfig) or getattr(
         config, "tensor_parallel_config", None
     )
-    if splits_weights and saving.quantized_models(model):
+    if splits_weights and quantized_models(model):
         raise InputError(
             f"{type(model).__name__} is quantized, and diffusers' tensor parallelism cannot split packed weights. "
             "Use ContextParallelConfig for speed, or FSDP2's fully_shard for memory."
@@ -127,7 +113,7 @@ def _enable_parallelism(original: Callable[..., Any], model: Any, /, *, config: 
 
 def _on_quantized_layers(replacement: Callable[..., None]) -> Callable[..., Any]:
     def method(original: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: Any) -> Any:
-        chosen = replacement if isinstance(layer.get_base_layer(), QuantizedLinear) else original
+        chosen = replacement if lora.packed_parts(layer) else original
         return chosen(layer, *args, **kwargs)
 
     return method
@@ -156,7 +142,18 @@ def install_for_models() -> None:
     _wrap(diffusers.ModelMixin, "compile_repeated_blocks", _compile_repeated_blocks)
     _wrap(diffusers.ModelMixin, "enable_parallelism", _enable_parallelism)
     for owner in (diffusers.ModelMixin, transformers.PreTrainedModel, diffusers.DiffusionPipeline):
-        _wrap(owner, "save_pretrained", _save_pretrained)
+        _wrap(owner, "save_pretrained", saving.save_pretrained)
+    for owner in (diffusers.ModelMixin, transformers.PreTrainedModel):
+        _wrap(owner, "num_parameters", calls.num_parameters)
+    _wrap(
+        private("diffusers.loaders", "PeftAdapterMixin", "undoing a failed adapter load"),
+        "load_lora_adapter",
+        lora.load_or_undo,
+    )
+    _wrap(transformers.PreTrainedModel, "load_adapter", lora.load_or_undo)
+    for name in (name for name in dir(diffusers) if re.search("ControlNet.*(Model|Adapter)|UNetMotionModel", name)):
+        for method in vars(getattr(diffusers, name)).keys() & {"from_transformer", "from_unet", "from_unet2d"}:
+            _wrap(getattr(diffusers, name), method, calls.from_model)
     # Private, but every route to streamed offload passes it, such as the one after a LoRA is loaded.
     group_offloading = private("diffusers.hooks", "group_offloading", offloading.FEATURE)
     _wrap(group_offloading, "_apply_lazy_group_offloading_hook", _hook_streamed_model, offloading.FEATURE)

@@ -14,14 +14,17 @@ from ..errors import InputError
 from ..fusion import fuse_blocks, unfuse_blocks
 from ..fusion.projection import is_hooked
 from ..layers import PackedWeight, QuantizedLinear, packed_layers
-from ..layers.joined import JoinProjections
+from ..layers.joined import JoinedLinear, JoinProjections
 from ..loading.applying import Supplier
 from ..loading.load import Load
 from ..loading.saved import restore_plan, saved_suppliers
 from ..planning.blueprint import Blueprint
 from ..planning.configs import BaseConfig
+from ..planning.risks import warn_of_risks
 from ..sources import File
+from ..strict_json import parse_json
 from .building import current_request
+from .models import offload_groups
 
 
 class SharedQuantizer:
@@ -40,12 +43,17 @@ class SharedQuantizer:
             assert config.plan is not None
             blueprint = blueprint_of(model)
             restore_plan(blueprint, config.plan)
+            if (
+                saved := Path(files[0]).with_name("config.json")
+            ).is_file():  # Of a key given twice, the hosts take the last.
+                parse_json(saved.read_bytes(), str(saved))
             entries = saved_suppliers(blueprint, open_shards([File.at(Path(file)) for file in files]))
         elif request.weights is None:
             raise RuntimeError("Something has replaced from_pretrained since diffusers_omni_quant was imported.")
         else:
             load = request.load or Load(config, blueprint_of(model), request.weights, request.pipeline)
-            self.quantization_config, entries = load.config, load.suppliers()
+            self.quantization_config, blueprint, entries = load.config, load.blueprint, load.suppliers()
+        warn_of_risks(blueprint)
         for module in model.modules():
             if hasattr(module, "fuse_projections") and packed_layers(module):
                 module.fuse_projections = JoinProjections(module)
@@ -82,8 +90,10 @@ class SharedQuantizer:
         unfuse_blocks(model)
         for layer in layers:
             _make_layer_dense(layer)
-        for module in model.modules():
+        for name, module in model.named_modules():
             module.__dict__.pop("fuse_projections", None)
+            if isinstance(module, JoinedLinear) and name.endswith(".base_layer"):
+                _make_layer_dense(module)
 
 
 def _patch_hosts() -> None:
@@ -92,21 +102,7 @@ def _patch_hosts() -> None:
     install_for_models()
 
 
-def models_of(pipeline_or_model: Any) -> dict[str, Any]:
-    """By component name, or as "model", and without the wrapper that `torch.compile` adds."""
-    parts = {"model": pipeline_or_model} if isinstance(pipeline_or_model, nn.Module) else pipeline_or_model.components
-    return {name: getattr(part, "_orig_mod", part) for name, part in parts.items() if isinstance(part, nn.Module)}
-
-
-def offload_groups(model: nn.Module) -> list[Any]:
-    """The groups of weights that diffusers' group offloading moves, if it is on."""
-    registries = (
-        vars(module)["_diffusers_hook"].hooks for module in model.modules() if "_diffusers_hook" in vars(module)
-    )
-    return [hooks["group_offloading"].group for hooks in registries if "group_offloading" in hooks]
-
-
-def _make_layer_dense(layer: PackedWeight) -> None:
+def _make_layer_dense(layer: PackedWeight | JoinedLinear) -> None:
     """Hooks keep the bound forward that they found, which is the quantized class's, even after they are removed."""
     hooked = is_hooked(layer)
     layer.make_dense()

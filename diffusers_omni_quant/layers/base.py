@@ -8,7 +8,9 @@ buffer because QLoRA recipes convert every 1-D parameter to float32, by value.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any, NoReturn, Self
 
 import torch
@@ -17,6 +19,18 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..formats import FORMATS, Payload
 from ..kernels.rows import RowCode
+
+_wants_dense_state: ContextVar[bool] = ContextVar("wants_dense_state", default=False)
+
+
+@contextlib.contextmanager
+def dense_state_dicts() -> Iterator[None]:
+    """Meanwhile `state_dict()` reads like the dense model's. Each weight is decoded when its values are used."""
+    token = _wants_dense_state.set(True)
+    try:
+        yield
+    finally:
+        _wants_dense_state.reset(token)
 
 
 def packed_key(key: str) -> str:
@@ -34,15 +48,15 @@ def _refuse_write() -> NoReturn:
 class WeightProxy(torch.Tensor):
     """Has the weight's shape, dtype and device at no cost, and decodes the weight when its values are used."""
 
-    layer: PackedWeight
+    layer: Any
     _is_hf_initialized = True  # Or transformers fills it with random numbers.
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
-    def __new__(cls: type[WeightProxy], layer: PackedWeight) -> WeightProxy:
-        proxy = torch.Tensor._make_wrapper_subclass(
-            cls, layer.weight_shape, dtype=layer.compute_dtype, device=layer.qweight.device
-        )
+    def __new__(cls: type[WeightProxy], layer: Any, like: torch.Tensor | None = None) -> WeightProxy:
+        """`like` gives the dtype and device, for a layer that has no payload of its own."""
+        dtype, device = (layer.compute_dtype, layer.qweight.device) if like is None else (like.dtype, like.device)
+        proxy = torch.Tensor._make_wrapper_subclass(cls, layer.weight_shape, dtype=dtype, device=device)
         proxy.layer = layer
         return proxy
 
@@ -61,7 +75,7 @@ class WeightProxy(torch.Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         if func is torch.ops.aten.detach.default:
-            return cls(args[0].layer)
+            return cls(args[0].layer, args[0])
         if func._schema.is_mutable and any(isinstance(x, cls) for x in tree_leaves((args[0], kwargs.get("out")))):
             _refuse_write()
         args, kwargs = tree_map_only(cls, lambda proxy: proxy.layer.dense_weight(), (args, kwargs))
@@ -126,6 +140,14 @@ class PackedWeight(nn.Module):
         # warn. FLUX.1's LoRA loader reads the key too. While loading, the hosts would look for its parameter.
         if self.loaded:
             destination[prefix + "weight"] = torch.empty(0, dtype=self.compute_dtype)
+            destination.update({prefix + key: tensor for key, tensor in self._extra_state().items()})
+        if _wants_dense_state.get():
+            for key in ("qweight", "scale", *self._extra_state()):
+                destination.pop(prefix + key, None)
+            destination[prefix + "weight"] = self.weight
+
+    def _extra_state(self) -> dict[str, torch.Tensor]:
+        return {}
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         if prefix + "weight" in state_dict and state_dict[prefix + "weight"].numel() == 0:

@@ -120,11 +120,12 @@ class QuantizedLinear(PackedWeight, nn.Linear):  # type: ignore[override]
         self.low_rank = [LowRank(fn(down), fn(up), scaling) for down, up, scaling in self.low_rank]
         return super()._apply(fn, recurse)
 
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        for index, term in enumerate(self.low_rank if self.loaded else ()):
-            for key, tensor in zip(LOW_RANK_KEYS, term, strict=False):
-                destination[f"{prefix}{key}_{index}"] = tensor
+    def _extra_state(self) -> dict[str, torch.Tensor]:
+        return {
+            f"{key}_{index}": tensor
+            for index, term in enumerate(self.low_rank)
+            for key, tensor in zip(LOW_RANK_KEYS, (term.down, term.up), strict=True)
+        }
 
     def take_low_rank(self, take: Callable[[str], torch.Tensor | None], label: str) -> None:
         """Replace the fused adapters with those of a state dict; `take` looks up a key below this layer."""

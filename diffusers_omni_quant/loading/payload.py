@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
+import sys
 from collections.abc import Callable, Sequence
 
 import torch
@@ -14,6 +16,14 @@ from ..kernels.rows import UNQUANTIZED, RowCode
 
 # Weights per step, which bounds the temporaries of a load. A GPU wants few launches.
 _CPU_STEP, _GPU_STEP = 2**17, 2**24
+
+# glibc keeps the holes that freed temporaries leave between small payloads, which can double a load's memory.
+_MALLOC_TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
+
+
+def return_freed_memory() -> None:
+    if _MALLOC_TRIM is not None:
+        _MALLOC_TRIM(0)
 
 
 def work_device() -> torch.device:
@@ -31,6 +41,7 @@ def _map_rows(weight: Stored, convert: Callable[[torch.Tensor], Sequence[torch.T
         outputs = outputs or [piece.new_empty((weight.rows, *piece.shape[1:])) for piece in pieces]
         for output, piece in zip(outputs, pieces, strict=True):
             output[start:stop] = piece
+    return_freed_memory()
     return outputs
 
 

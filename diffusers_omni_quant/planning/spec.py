@@ -55,7 +55,11 @@ def pipeline_config(spec: str | Mapping[str, Any] | BaseConfig) -> PipelineQuant
             key for key in entries if key in _ALIASES or any(key in kind.arguments() for kind in _METHODS.values())
         ]:
             raise InputError(f'The setting {stray[0]!r} needs a "method" beside it: "int8", "fp8" or "gguf".')
-        components = {name: component_config(value) for name, value in entries.items()}
+        # Another library's config is diffusers' business, once it is given for a component by name.
+        components = {
+            name: value if name != "default" and hasattr(value, "quant_method") else component_config(value)
+            for name, value in entries.items()
+        }
     else:
         components = {"default": component_config(parsed)}
     default = components.pop("default", None)

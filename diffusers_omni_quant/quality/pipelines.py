@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import logging
 import os
-from collections.abc import Mapping
+import traceback
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +46,20 @@ def check_sources(*sources: str | os.PathLike[str] | None) -> None:
             raise FileNotFoundError(f"There is no file or folder {source}.")
 
 
+@contextlib.contextmanager
+def _refusals_as_mistakes(only_from: str | None = None) -> Iterator[None]:
+    """The hosts refuse a file or an argument with a plain ValueError. One that this package raises is a fault."""
+    try:
+        yield
+    except ValueError as error:
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        is_ours = frames[-1].f_globals["__name__"].startswith("diffusers_omni_quant.")
+        if is_ours or (only_from and only_from not in (frame.f_code.co_name for frame in frames)):
+            raise
+        raise InputError(str(error)) from error
+
+
+@_refusals_as_mistakes()
 def load_pipeline(
     model: str | os.PathLike[str],
     spec: Spec | None = None,
@@ -87,6 +103,7 @@ def place(pipe: DiffusionPipeline, offload: str | None = None) -> DiffusionPipel
     return pipe
 
 
+@_refusals_as_mistakes(only_from="check_inputs")
 def draw(pipe: DiffusionPipeline, prompt: str, seed: int, settings: Mapping[str, Any]) -> Image:
     """One picture. The noise is made on the CPU, so that a seed means the same on every device."""
     name, accepted = type(pipe).__name__, inspect.signature(pipe.__call__).parameters

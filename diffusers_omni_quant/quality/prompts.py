@@ -2,37 +2,34 @@
 
 from __future__ import annotations
 
-import codecs
 import logging
+import math
 import re
 import unicodedata
 from pathlib import Path
 
-from ..errors import InputError
+from charset_normalizer import from_bytes
+
+from ..errors import InputError, printable
 
 logger = logging.getLogger(__name__)
 
-# UTF-32 comes first because its little-endian mark begins with UTF-16's.
-BYTE_ORDER_MARKS = {
-    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
-    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
-}
+ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 # Read by lines, these would pass their headers and punctuation off as prompts.
 STRUCTURED_SUFFIXES = {".csv", ".tsv", ".json", ".jsonl", ".yaml", ".yml", ".toml", ".rtf", ".docx", ".xlsx"}
 PADDING = "\ufeff\u200b\x1a"  # Marks left by joining files, by web pages and by DOS.
 
 
 def _decode(data: bytes, path: Path) -> str:
-    encoding = next((name for name, marks in BYTE_ORDER_MARKS.items() if data.startswith(marks)), "utf-8")
-    try:
-        return data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        # Western text has an accent here and there. Longer stretches mean another alphabet, and which one is a guess.
-        if encoding == "utf-8" and not re.search(rb"[\x80-\xff]{3}|[\0\x81\x8d\x8f\x90\x9d]", data):
-            logger.warning("%s is not UTF-8 (line %d); reading it as Windows-1252.", path, line)
-            return data.decode("cp1252")
-        raise InputError(f"{path}, line {line}: not {encoding.upper()} text. Save the file as UTF-8.") from None
+    # Prompts are short and full of symbols, so how tidy a reading looks says little. Unicode seldom decodes by chance.
+    readings = from_bytes(data, cp_isolation=ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
+    match = min(readings, key=lambda reading: reading.encoding == "cp1252", default=None)
+    # Western text has an accent here and there. Longer stretches are another alphabet, misread.
+    if match is None or (match.encoding == "cp1252" and re.search(r"[^\0-\x7f]{3}", str(match))):
+        raise InputError(f"{path} is not UTF-8, UTF-16, UTF-32 or Windows-1252 text. Save the file as UTF-8.")
+    if match.encoding == "cp1252":
+        logger.warning("%s is not UTF-8; reading it as Windows-1252.", printable(str(path)))
+    return str(match)
 
 
 def read_prompts(path: Path) -> list[str]:

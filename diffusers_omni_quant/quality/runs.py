@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from diffusers import DiffusionPipeline
 from PIL.Image import Image
-from torch import nn
 
+from ..errors import printable
+from ..hosts.models import models_of
 from .memory import Peaks, stage_peaks
 from .pipelines import device_name, draw, place
 
@@ -66,7 +67,7 @@ def record(
     settings: Mapping[str, Any],
     offload: str | None = None,
 ) -> Run:
-    components = {name: part for name, part in pipe.components.items() if isinstance(part, nn.Module)}
+    components = models_of(pipe)
     weight_bytes = {
         name: sum(tensor.nbytes for tensor in chain(part.parameters(), part.buffers()))
         for name, part in components.items()
@@ -74,7 +75,7 @@ def record(
     place(pipe, offload)
 
     def timed(prompt: str, progress: str) -> tuple[Image, float]:
-        pipe.set_progress_bar_config(desc=f"{label[:30]}, {progress}", leave=False, disable=None)
+        pipe.set_progress_bar_config(desc=f"{printable(label[:30])}, {progress}", leave=False, disable=None)
         start = time.perf_counter()
         image = draw(pipe, prompt, seed, settings)  # Making a PIL image waits for the device.
         return image.convert("RGB"), time.perf_counter() - start

@@ -12,6 +12,7 @@ from rich.table import Column
 from rich.table import Table as RichTable
 from rich.text import Text
 
+from ..errors import printable
 from ..report import size_text
 
 
@@ -27,7 +28,9 @@ class Table(NamedTuple):
         )
         table = RichTable(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
         for row in self.rows:
-            table.add_row(*map(Text, row))  # Text, so that brackets in a prompt are not read as markup.
+            table.add_row(
+                *(Text(printable(cell)) for cell in row)
+            )  # Text, so that brackets in a prompt are not read as markup.
         return table
 
     def to_html(self) -> str:

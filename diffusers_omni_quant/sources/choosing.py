@@ -6,7 +6,7 @@ import difflib
 import re
 from pathlib import PurePosixPath
 
-from ..errors import InputError
+from ..errors import InputError, printable
 from ..ggml import part_names
 from .references import Reference
 from .stores import Store
@@ -87,7 +87,7 @@ def _best_precisions(projectors: list[str]) -> list[str]:
 def _offer(store: Store, names: list[str]) -> str:
     if not names:
         return " It has none at all: check the reference."
-    lines = [store.locate(name) for name in names[:LISTED_CANDIDATES]]
+    lines = [printable(store.locate(name)) for name in names[:LISTED_CANDIDATES]]
     if len(names) > LISTED_CANDIDATES:
         lines.append(f"and {len(names) - LISTED_CANDIDATES} more")
     return "\n  ".join([" Name one of these:", *lines])

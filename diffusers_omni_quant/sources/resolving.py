@@ -34,7 +34,7 @@ def _all_parts(store: Store, name: str) -> list[File]:
     parts = part_names(name)
     if missing := [part for part in parts if not store.has(part)]:
         raise FileNotFoundError(
-            f"A split file has {len(parts)} parts, of which {store} lacks {len(missing)}, starting with {missing[0]}. "
-            "Download all parts into the same folder."
+            f"A split file has {len(parts)} parts, of which {store} lacks {len(missing)}, "
+            f"starting with {missing[0]!r}. Download all parts into the same folder."
         )
     return [File(store, part) for part in parts]

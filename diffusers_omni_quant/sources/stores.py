@@ -7,13 +7,16 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO, cast
+from urllib.parse import quote
 
 import huggingface_hub as hub
 from huggingface_hub.errors import LocalEntryNotFoundError, RepositoryNotFoundError, RevisionNotFoundError
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff, validate_repo_id
 
 from ..errors import InputError
 
 LISTING_TIMEOUT_SECONDS = 30
+_BUSY = (408, 429, 500, 502, 503, 504)
 FOLDER_DEPTH = 3  # Keeps a reference such as "~" from walking a whole disk.
 
 
@@ -60,6 +63,7 @@ class Folder:
 
 class Repository:
     def __init__(self, repo_id: str, revision: str | None, options: HubOptions) -> None:
+        validate_repo_id(repo_id)
         self.repo_id, self.revision, self.options = repo_id, revision, options
         self.cache_dir = None if options.cache_dir is None else Path(options.cache_dir).expanduser()
         self.why_offline: str | None = None
@@ -106,16 +110,32 @@ class Repository:
     def _list(self) -> list[str]:
         if self.why_offline:
             return self._list_cache(None)
+        revision = "" if self.revision is None else f"/revision/{quote(self.revision, safe='')}"
         try:
-            api = hub.HfApi(token=self.options.token)
-            info = api.model_info(self.repo_id, revision=self.revision, timeout=LISTING_TIMEOUT_SECONDS)
+            # `model_info` makes one attempt, and a busy Hub refuses a few.
+            response = http_backoff(
+                "GET",
+                f"{hub.constants.ENDPOINT}/api/models/{self.repo_id}{revision}",
+                headers=build_hf_headers(token=self.options.token),
+                timeout=LISTING_TIMEOUT_SECONDS,
+                follow_redirects=True,
+                retry_on_exceptions=(),
+                retry_on_status_codes=_BUSY,
+            )
+            hf_raise_for_status(response)
+            listing = response.json()
         except RevisionNotFoundError:
             raise
         except Exception as error:  # Each major version of huggingface_hub raises another HTTP library's errors.
-            self.why_offline = f"asking the Hub failed with {type(error).__name__}"
+            status = getattr(getattr(error, "response", None), "status_code", None)
+            self.why_offline = (
+                f"the Hub answered with status {status}"
+                if status
+                else f"asking the Hub failed with {type(error).__name__}"
+            )
             return self._list_cache(error)
-        self._commit = info.sha
-        return sorted(sibling.rfilename for sibling in info.siblings or ())
+        self._commit = listing.get("sha")
+        return sorted(sibling["rfilename"] for sibling in listing.get("siblings") or ())
 
     def _list_cache(self, hub_error: Exception | None) -> list[str]:
         try:
@@ -125,6 +145,11 @@ class Repository:
         except LocalEntryNotFoundError:
             if isinstance(hub_error, RepositoryNotFoundError):
                 cause = "nor a Hub repository that you may read. Check the spelling, or pass a token with access to it."
+            elif hub_error is not None:
+                raise FileNotFoundError(
+                    f"{self.repo_id} is not in the Hub cache, and {self.why_offline}. "
+                    "Try again later, or load it once online."
+                ) from hub_error
             else:
                 cause = f"nor in the Hub cache, and {self.why_offline}. Check the spelling, or load it once online."
             raise FileNotFoundError(f"{self.repo_id} is neither a folder in {Path.cwd()} {cause}") from hub_error

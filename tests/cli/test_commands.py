@@ -1,5 +1,6 @@
 import json
 import runpy
+import shutil
 import sys
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import pytest
 from PIL import Image
 
 from diffusers_omni_quant import miniature
+from diffusers_omni_quant.staging import PREFIX
 from tests.quality.support import is_red_on_blue, write_lora
 
 MODEL = miniature.PATH
@@ -94,3 +96,27 @@ def test_a_gate_that_cannot_be_measured_fails_and_the_other_metrics_remain(omni_
     outcome = omni_quant("compare", MODEL, *DRAW, "--quantization", "fp8", "--max-lpips", 1)
     assert outcome.code == 3 and "LPIPS was not measured" in outcome.err
     assert " dB" in outcome.out and Path("comparison/comparison.png").exists()
+
+
+def test_quantize_keeps_the_licence_and_card_and_clears_what_a_killed_run_left(omni_quant):
+    shutil.copytree(MODEL, "source")
+    Path("source/LICENSE.md").write_text("Terms")
+    Path("source/README.md").write_text("---\nlicense: other\n---\n# Mine")
+    Path(f"saved/{PREFIX}abc/new").mkdir(parents=True)
+    assert omni_quant("quantize", "source", "--quantization", "int8", "--out", "saved").code == 0
+    card = Path("saved/README.md").read_text()
+    assert card.startswith("---\nlicense: other\n---\n# Mine") and "import diffusers_omni_quant" in card
+    assert Path("saved/LICENSE.md").read_text() == "Terms" and not list(Path("saved").glob(".*"))
+
+
+def test_a_fault_of_the_package_is_not_passed_off_as_a_mistake(omni_quant, monkeypatch):
+    monkeypatch.setattr("diffusers_omni_quant.checkpoints.stored.Stored.row_ranges", lambda *_: [(0, 1, 2)])
+    with pytest.raises(ValueError, match="too many values"):
+        omni_quant("generate", MODEL, *DRAW, "--quantization", "fp8")
+
+
+def test_a_prompt_s_control_characters_stay_out_of_the_terminal(omni_quant):
+    outcome = omni_quant(
+        "compare", MODEL, "--prompt", "red\x1b[2J", *DRAW[2:], "--quantization", "int8", "--max-lpips", 1
+    )
+    assert r"red\x1b[2J" in outcome.out and "\x1b[2J" not in outcome.out + outcome.err

@@ -144,3 +144,22 @@ def test_a_packed_weight_refuses_writes(make_subject):
     layer = make_subject("flux2", "gguf").model.transformer_blocks[0].attn.to_q
     with pytest.raises(RuntimeError, match="dequantize"):
         layer.weight.data += 1
+
+
+def test_qlora_s_cast_of_every_vector_to_float32_changes_nothing(subject):
+    before = subject.run()
+    for parameter in subject.model.parameters():
+        if parameter.ndim == 1:
+            parameter.data = parameter.data.float()
+    assert torch.equal(subject.run(), before)
+
+
+def test_the_parameter_count_is_the_dense_model_s(subject):
+    assert subject.model.num_parameters() == subject.twin.num_parameters()
+
+
+def test_a_controlnet_copies_its_weights_from_a_quantized_transformer(make_subject):
+    subject, sizes = make_subject("flux1", "int8"), {"num_layers": 1, "num_single_layers": 1, "num_attention_heads": 2}
+    made, expected = (diffusers.FluxControlNetModel.from_transformer(model, **sizes) for model in subject.both)
+    assert same(made.transformer_blocks.state_dict().values(), expected.transformer_blocks.state_dict().values())
+    assert "quantization_config" not in made.config

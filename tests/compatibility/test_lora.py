@@ -184,3 +184,37 @@ def test_flux1_loads_adapters_into_its_transformer_and_clip(make_subject, device
     subject.check(unlike=plain)
     actual, expected = (encoder(tokens)[0] for encoder in clips)
     assert relative_error(actual, expected) < EXACT < 0.1 < relative_error(plain_text, expected)
+
+
+@pytest.mark.parametrize("kind", [peft.LoKrConfig, peft.LoraConfig])
+def test_an_adapter_on_a_fused_qkv(make_subject, kind):
+    subject = make_subject("flux2", "gguf")
+    plain, start = subject.run(), {"init_weights" if kind is peft.LoKrConfig else "init_lora_weights": False}
+    for model in subject.both:
+        model.fuse_qkv_projections()
+        torch.manual_seed(0)
+        model.add_adapter(kind(r=4, target_modules=["to_qkv", "to_added_qkv"], **start))
+    assert relative_error(subject.check(), plain) > 10 * EXACT
+    if kind is peft.LoKrConfig:
+        subject.model.dequantize()
+    subject.model.fuse_lora()
+    subject.model.unload_lora()
+    subject.check()
+
+
+@pytest.mark.parametrize("name", ["flux2", "mistral3"])
+@pytest.mark.parametrize("earlier", [False, True])
+def test_a_failed_adapter_load_leaves_the_model_as_it_was(make_subject, name, earlier, monkeypatch):
+    subject, update = make_subject(name, "gguf"), peft.tuners.lora.LoraLayer.update_layer
+    if earlier:
+        subject.load_lora("earlier")
+    before, calls = subject.run(), iter(range(3))
+    with monkeypatch.context() as patch, pytest.raises(StopIteration):
+        patch.setattr(
+            peft.tuners.lora.LoraLayer, "update_layer", lambda *args, **kwargs: (next(calls), update(*args, **kwargs))
+        )
+        subject.load_lora("broken", seed=2)
+    assert not any(parameter.is_meta for parameter in subject.model.parameters())
+    assert torch.equal(subject.run(), before)
+    subject.load_lora("broken", seed=2)
+    subject.check(unlike=before)

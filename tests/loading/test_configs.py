@@ -9,10 +9,10 @@ from diffusers.quantizers import DiffusersAutoQuantizer, DiffusersQuantizer
 from diffusers.quantizers.quantization_config import QuantizationConfigMixin
 from transformers.quantizers import AutoHfQuantizer, HfQuantizer
 
-from diffusers_omni_quant import FP8Config, GGUFConfig, pipeline_config
+from diffusers_omni_quant import FP8Config, GGUFConfig, INT8Config, pipeline_config
 from diffusers_omni_quant.hosts.components import assign
 
-MODELS = ("text_encoder", "text_encoder_2", "transformer", "vae", "image_encoder")
+MODELS = dict.fromkeys(("text_encoder", "text_encoder_2", "transformer", "vae", "image_encoder"), object)
 CONFIGS = [FP8Config(["to_q"], "none", trim=True), GGUFConfig(quant_type="q4_k_m", layer_types={"to_q": "q8_0"})]
 
 
@@ -67,6 +67,7 @@ def test_bad_arguments(kind, arguments, message):
     ("spec", "expected"),
     [
         ("fp8", everywhere(FP8Config())),
+        ({"method": "INT8", "modules_to_convert": "lm_head"}, everywhere(INT8Config(modules_to_convert=["lm_head"]))),
         ("FP8", everywhere(FP8Config())),
         ("q4_K_m", everywhere(GGUFConfig(quant_type="Q4_K_M"))),
         ({"text_encoder": "fp8", "transformer": None, "vae": None}, {"text_encoder": FP8Config()}),

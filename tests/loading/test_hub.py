@@ -199,3 +199,27 @@ def test_describe_file_reads_only_the_header(hub, tmp_path):
         assert (found["family"], found["bytes"], found["parameters"]) == ("FLUX.2", size, model.num_parameters())
         assert found["types"][kind]["tensors"] == 4 * 8 + 2 * 2
         assert sum(request.bytes_sent for request in hub.requests) < size / 2
+
+
+@pytest.mark.parametrize("form", [dict, pipeline_config])
+def test_modular_pipeline_hands_another_library_s_config_to_diffusers(form, settings, modular_index, monkeypatch):
+    pipeline, theirs, handed = diffusers.ModularPipeline.from_pretrained(BASE), diffusers.GGUFQuantizationConfig(), {}
+    spec_class = type(pipeline._component_specs["transformer"])
+    load = spec_class.load
+
+    def record(spec, quantization_config=None, **kwargs):
+        handed[spec.name] = quantization_config
+        return load(
+            spec, **kwargs | ({"quantization_config": quantization_config} if spec.name == "text_encoder" else {})
+        )
+
+    monkeypatch.setattr(spec_class, "load", record)
+    pipeline.load_components(quantization_config=form({"default": FP8Config(), "transformer": theirs}))
+    assert handed["transformer"] is theirs
+    assert formats(pipeline.text_encoder) and not formats(pipeline.transformer)
+
+
+def test_a_setting_with_only_another_library_s_config_can_be_planned(settings):
+    mapping = {"transformer": diffusers.GGUFQuantizationConfig()}
+    for spec in (mapping, diffusers.PipelineQuantizationConfig(quant_mapping=mapping)):
+        assert preview(BASE, spec).components["transformer"].method is None

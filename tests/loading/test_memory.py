@@ -23,6 +23,8 @@ from tests.loading.in_subprocess import case, held_bytes, load, results_of
 HOSTS, METHODS = ("diffusers", "transformers"), ("fp8", "int8", "quant_type", "file")
 WIDTHS = {"diffusers": 896, "transformers": 1152}  # Wide enough that a few MB of scratch memory do not count.
 CASES = list(itertools.product(HOSTS, METHODS, (1, 10)))
+MANY, PER_LAYER = 80, 20 * 2**10  # Python's objects for a layer.
+CASES += [(host, "fp8", MANY) for host in HOSTS]
 
 
 def empty_model(host, layers, width):
@@ -57,6 +59,7 @@ def measured(tmp_path_factory):
     root = tmp_path_factory.mktemp("memory")
     small = {host: write_model(host, 1, 128, root / host) for host in HOSTS}
     large = {(host, n): write_model(host, n, WIDTHS[host], root / f"{host}{n}") for host in HOSTS for n in (1, 10)}
+    large |= {(host, MANY): write_model(host, MANY, 256, root / f"{host}{MANY}") for host in HOSTS}
     results = results_of("peaks", [(small[host][method][0], large[host, n][method][0]) for host, method, n in CASES])
     shutil.rmtree(root)
     return {
@@ -71,6 +74,12 @@ def test_peak_host_memory_at_one_and_ten_layers(host, method, measured):
         result = measured[host, method, layers]
         assert result["held"] / 2 < result["peak"] <= 1.15 * result["held"] + result["largest"], result
         assert not result["mapped"]
+
+
+@pytest.mark.parametrize("host", HOSTS)
+def test_peak_host_memory_with_many_small_tensors(host, measured):
+    result = measured[host, "fp8", MANY]
+    assert result["peak"] <= 1.15 * result["held"] + result["largest"] + MANY * 7 * PER_LAYER, result
 
 
 @pytest.mark.gpu

@@ -1,4 +1,6 @@
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from diffusers_omni_quant.quality.prompts import read_prompts
 
@@ -31,7 +33,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, data):
     ("name", "data", "cause"),
     [
         ("prompts.txt", b" \n\n", "holds no prompts"),
-        ("prompts.txt", "a fox\n雪中的狐狸".encode("gbk"), "line 2: not UTF-8"),
+        ("prompts.txt", "a fox\n雪中的狐狸".encode("gbk"), "is not UTF-8"),
         ("prompts.txt", "a fox".encode("utf-16-le"), "unmarked UTF-16"),
         ("prompts.csv", b"id,prompt\n1,a fox", "one prompt on each line"),
     ],
@@ -40,3 +42,20 @@ def test_a_file_that_would_be_misread_is_refused(tmp_path, name, data, cause):
     (path := tmp_path / name).write_bytes(data)
     with pytest.raises(ValueError, match=cause):
         read_prompts(path)
+
+
+WORDS = st.sampled_from(
+    ["a", "fox", "café", "Köln", "piñata", "“dusk”", "it\u2019s", "50%", "°C", "—", "€5", "(x:1.2)", "É", "à"]
+)
+
+
+@settings(max_examples=300)
+@given(
+    st.lists(WORDS | st.sampled_from(["雪", "лиса", "🦊", "ő", "µ", "ש"]), min_size=1, max_size=6),
+    st.lists(WORDS, min_size=1, max_size=6),
+)
+def test_short_prompts_are_not_taken_for_another_encoding(tmp_path_factory, any_words, western_words):
+    path = tmp_path_factory.getbasetemp() / "prompts.txt"
+    for words, encoding in ((any_words, "utf-8"), (any_words, "utf-16"), (western_words, "cp1252")):
+        path.write_bytes(" ".join(words).encode(encoding))
+        assert read_prompts(path) == [" ".join(words)]

@@ -44,6 +44,7 @@ class Hub:
         self.requests = []
         self.revisions = {}
         self.tokens = {}
+        self.refusals = []  # Statuses with which to answer the next requests.
         self.down = False  # Set it to drop every connection.
 
     def add(self, repo_id, folder, revision="main", token=None):
@@ -91,6 +92,8 @@ class _Handler(BaseHTTPRequestHandler):
         form = parse_qs(self.rfile.read(int(self.headers.get("Content-Length", 0))).decode())
         if hub.down:
             return None
+        if hub.refusals:
+            return self.send(hub.refusals.pop(), b"", {})
         route = _API.fullmatch(url.path) or _FILE.fullmatch(url.path)
         if route is None:
             return self.refuse(404, "NotFound")

@@ -10,7 +10,8 @@ from torch import nn
 from ...planning.configs import BaseConfig
 from ...planning.spec import pipeline_config
 from ..building import requesting
-from ..components import Place, assign, is_ours, plan_loads
+from ..components import Place, assign, explain_dense, is_ours, plan_loads
+from ..models import models_of
 
 _PLAIN_OPTIONS = {
     *("pretrained_model_name_or_path", "subfolder", "variant", "revision", "use_safetensors", "dtype", "torch_dtype"),
@@ -29,7 +30,9 @@ def load_components(
     named = settings if isinstance(settings, Mapping) else getattr(settings, "quant_mapping", None) or {}
     foreign = {name: config for name, config in named.items() if not isinstance(config, BaseConfig | None)}
     if isinstance(settings, Mapping):
-        settings = {name: config for name, config in settings.items() if name not in foreign}
+        settings = pipeline_config(
+            {name: config for name, config in settings.items() if name != "default" or name not in foreign}
+        )
     specs = pipeline._component_specs
     classes = {
         name: spec.type_hint
@@ -42,7 +45,7 @@ def load_components(
         needed = {spec.name for spec in pipeline.blocks.get_workflow(workflow).expected_components}
     configs = {
         name: config
-        for name, config in assign(settings if is_ours(settings) else pipeline_config(settings), classes).items()
+        for name, config in assign(settings, classes).items()
         if name in needed and (getattr(pipeline, name, None) is None if wanted is None else name in wanted)
     }
 
@@ -56,10 +59,14 @@ def load_components(
 
     # Any other argument, such as `attn_implementation`, changes how the host builds the model, so it builds its own.
     plain = [name for name in configs if options(name).keys() <= _PLAIN_OPTIONS]
-    loads = plan_loads(configs, classes, {name: place(name) for name in configs}, type(pipeline).__name__)
+    loads, skipped = plan_loads(
+        settings, configs, classes, {name: place(name) for name in configs}, type(pipeline).__name__
+    )
     for name, planned in loads.items():
         with requesting(load=planned if name in plain else None, pipeline=type(pipeline).__name__):
             model = specs[name].load(quantization_config=planned.config, **options(name))
         pipeline.register_components(**{name: model})
-    rest = None if wanted is None else [name for name in wanted if name not in configs]
+    rest = None if wanted is None else [name for name in wanted if name not in loads]
     original(pipeline, rest, quantization_config=foreign, **kwargs)
+    fresh = {name: model for name, model in models_of(pipeline).items() if wanted is None or name in wanted}
+    explain_dense(settings, fresh, skipped)

@@ -19,7 +19,8 @@ from ...planning.patterns import suggest
 from ...private import private
 from ...sources.stores import Repository
 from ..building import requesting
-from ..components import Place, assign, model_classes, plan_loads
+from ..components import Place, assign, explain_dense, model_classes, plan_loads
+from ..models import models_of
 
 _PASSED_ON = ("use_safetensors", "low_cpu_mem_usage", "offload_folder")
 
@@ -54,7 +55,7 @@ def load(original: Callable[..., Any], pipeline_class: Any, location: Any, setti
         if known and device_map not in known:
             raise InputError(f"Unknown device_map {device_map!r}. {suggest(str(device_map), known)}")
     places = component_places(location, classes, kwargs)
-    loads = plan_loads(configs, classes, places, name_of_pipeline)
+    loads, skipped = plan_loads(settings, configs, classes, places, name_of_pipeline)
 
     # "balanced" is planned by diffusers on the models that it is given, and so on their quantized sizes.
     target = device_map if isinstance(device_map, str) and device_map != "balanced" else None
@@ -76,7 +77,8 @@ def load(original: Callable[..., Any], pipeline_class: Any, location: Any, setti
                 f"{type(pipeline).__name__} did not take the quantized {name}. "
                 "Call from_pretrained on that class itself, not on DiffusionPipeline."
             )
-    settings.config_mapping.update(configs)
+    explain_dense(settings, models_of(pipeline), skipped)
+    settings.config_mapping.update({name: configs[name] for name in loaded})
     pipeline.quantization_config = settings
 
     if isinstance(device_map, Mapping):

@@ -1,0 +1,35 @@
+"""Methods of the hosts that read a model's parameters as if they were dense."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from diffusers.configuration_utils import FrozenDict
+from torch import nn
+
+from ..layers import packed_layers
+from ..layers.base import dense_state_dicts
+
+
+def num_parameters(
+    original: Callable[..., int], model: Any, only_trainable: bool = False, exclude_embeddings: bool = False
+) -> int:
+    """The dense model's count. The hosts count packed bytes, and know a token table by the name `weight`."""
+    count = original(model, only_trainable, exclude_embeddings)
+    layers = () if only_trainable else reversed(packed_layers(model).values())
+    for layer in {id(layer.qweight): layer for layer in layers}.values():  # Of tied layers, the first.
+        is_left_out = exclude_embeddings and isinstance(layer, nn.Embedding)
+        count += (0 if is_left_out else layer.weight.numel()) - layer.qweight.numel()
+    return count
+
+
+def from_model(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """For `from_transformer` and `from_unet`, which copy a model's config and parts of its state dict."""
+    sources = [each for each in (*args, *kwargs.values()) if isinstance(each, nn.Module)]
+    if not any(map(packed_layers, sources)):
+        return original(*args, **kwargs)
+    with dense_state_dicts():
+        made = original(*args, **kwargs)
+    made._internal_dict = FrozenDict({key: value for key, value in made.config.items() if key != "quantization_config"})
+    return made

@@ -1,0 +1,40 @@
+"""Finds the models of a pipeline, and what has been done to them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import nn
+
+from ..planning.configs import BaseConfig
+
+
+def components_of(pipeline: Any) -> dict[str, Any]:
+    """Not by `components`, which raises for a pipeline that has an argument it did not register."""
+    return {name: part for name, part in vars(pipeline).items() if name in pipeline.config}
+
+
+def models_of(pipeline_or_model: Any) -> dict[str, Any]:
+    """By component name, or as "model", and without the wrapper that `torch.compile` adds."""
+    is_model = isinstance(pipeline_or_model, nn.Module)
+    parts = {"model": pipeline_or_model} if is_model else components_of(pipeline_or_model)
+    return {name: getattr(part, "_orig_mod", part) for name, part in parts.items() if isinstance(part, nn.Module)}
+
+
+def config_of(model: Any) -> Any:
+    """The quantization config that a model was loaded with, ours or another library's."""
+    return getattr(getattr(model, "hf_quantizer", None), "quantization_config", None)
+
+
+def quantized_models(pipeline_or_model: Any) -> dict[str, Any]:
+    return {
+        name: model for name, model in models_of(pipeline_or_model).items() if isinstance(config_of(model), BaseConfig)
+    }
+
+
+def offload_groups(model: nn.Module) -> list[Any]:
+    """The groups of weights that diffusers' group offloading moves, if it is on."""
+    registries = (
+        vars(module)["_diffusers_hook"].hooks for module in model.modules() if "_diffusers_hook" in vars(module)
+    )
+    return [hooks["group_offloading"].group for hooks in registries if "group_offloading" in hooks]
