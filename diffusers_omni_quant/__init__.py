@@ -3,11 +3,22 @@
 from . import miniature
 from .export import export_gguf
 from .hosts import patches as _patches
+from .hosts.placing import fit
 from .planning.configs import FP8Config, GGUFConfig, INT8Config
 from .planning.spec import pipeline_config
 from .quality import compare
 from .report import report
 
-__all__ = ["FP8Config", "GGUFConfig", "INT8Config", "compare", "export_gguf", "miniature", "pipeline_config", "report"]
+__all__ = [
+    "FP8Config",
+    "GGUFConfig",
+    "INT8Config",
+    "compare",
+    "export_gguf",
+    "fit",
+    "miniature",
+    "pipeline_config",
+    "report",
+]
 
 _patches.install()

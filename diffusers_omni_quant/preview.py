@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections import Counter
+from dataclasses import dataclass, replace
 from typing import Any
 
 import diffusers
@@ -12,19 +13,17 @@ import torch
 
 from . import sources
 from .checkpoints.stored import PLAIN_TYPES, Stored
-from .families import family_of_tensors, unwrapped
+from .families import family_of_tensors
 from .formats import FORMATS
 from .fusion import fuse_blocks
-from .hosts.components import assign, build, is_ours, model_classes, plan_loads
-from .hosts.diffusers.pipelines import component_places, pipeline_name
-from .layers import packed_layers
-from .loading.applying import apply_plan
-from .loading.opening import Weights, open_file
+from .hosts.components import assign, is_ours, model_classes, plan_loads
+from .hosts.diffusers.pipelines import component_places, foresee, layouts_of, pipeline_name
+from .loading.opening import open_file
 from .loading.payload import work_device
-from .loading.saved import restore_plan
-from .planning.blueprint import Blueprint
-from .planning.configs import CONFIGS, FP8Config, GGUFConfig
-from .planning.plan import Plan
+from .placement.budget import streamed_in, typical_turns
+from .placement.card import Limits, take_limits
+from .placement.layout import Layout
+from .planning.configs import FP8Config, GGUFConfig
 from .planning.spec import as_config
 from .report import Report, describe
 
@@ -53,51 +52,38 @@ def describe_file(reference: str | os.PathLike[str]) -> dict[str, Any]:
     }
 
 
-def preview(model: str | os.PathLike[str], spec: Any = None, dtype: torch.dtype = torch.bfloat16) -> Report:
-    """The `report()` that the pipeline would give on this machine."""
+@dataclass
+class Preview:
+    report: Report
+    layouts: dict[str, Layout]
+
+
+def foresee_pipeline(
+    model: str | os.PathLike[str], spec: Any = None, dtype: torch.dtype = torch.bfloat16, limits: Limits | None = None
+) -> Preview:
+    """With `limits` that allow a GPU, the report shows what `device_map="auto"` would stream in a typical call."""
     index = diffusers.DiffusionPipeline.load_config(model)
-    classes = model_classes(index)
-    settings = as_config(spec)
+    classes, settings = model_classes(index), as_config(spec)
     configs = assign(settings, classes) if is_ours(settings) else {}
-    places = component_places(model, classes, {"dtype": dtype})
-    loads, skipped = plan_loads(settings, configs, classes, places, pipeline_name(diffusers.DiffusionPipeline, index))
-    reports = {}
-    for name, model_class in classes.items():
-        if name in loads:
-            blueprint, config = loads[name].blueprint, loads[name].config
-        else:
-            blueprint, config = _as_saved(*build(model_class, places[name]))
+    places, pipeline = (
+        component_places(model, classes, {"dtype": dtype}),
+        pipeline_name(diffusers.DiffusionPipeline, index),
+    )
+    loads, skipped = plan_loads(settings, configs, classes, places, pipeline, lambda: limits or take_limits(None))
+    foreseen, reports = foresee(loads, classes, places), {}
+    layouts = layouts_of(foreseen, loads)
+    turns = typical_turns(layouts, limits.gpu) if limits and limits.gpu else None
+    for name, (blueprint, config) in foreseen.items():
         if config is not None and config.fused:
             fuse_blocks(blueprint.model)
-        if name in skipped:
-            vars(blueprint.model)["_omni_quant_note"] = f"it has nothing to quantize: {skipped[name]}"
-        _share_tied(blueprint)
-        reports[name] = describe(blueprint.model, config, work_device())
-    return Report(reports)
+        with blueprint.tied() as empty:
+            described = describe(empty, config, work_device())
+        note = f"it has nothing to quantize: {skipped[name]}" if name in skipped else ""
+        streamed = min(streamed_in(turns, layouts, name), described.bytes) if turns else 0
+        reports[name] = replace(described, note=note, streamed_bytes=streamed)
+    return Preview(Report(reports), layouts)
 
 
-def _as_saved(blueprint: Blueprint, weights: Weights) -> tuple[Blueprint, Any]:
-    """A component that no setting applies to: dense, or quantized before it was saved."""
-    saved = getattr(blueprint.model.config, "quantization_config", None) or {}
-    kind = CONFIGS.get(saved.get("quant_method", ""))
-    config = None if kind is None else kind.from_dict(saved)
-    if config is not None and config.plan is not None:
-        restore_plan(blueprint, config.plan)
-    else:
-        apply_plan(blueprint, Plan())
-    if blueprint.ties:
-        # A packed layer's empty `weight` says nothing of a tie.
-        packed, names = packed_layers(blueprint.model), set(weights.tensor_names())
-        markers = {unwrapped(f"{name}.weight") for name in packed}
-        blueprint.untie_stored(
-            [name.replace(".qweight", ".weight") for name in names if unwrapped(name) not in markers]
-        )
-    return blueprint, config
-
-
-def _share_tied(blueprint: Blueprint) -> None:
-    """So that a tied weight is counted once."""
-    for alias, source in blueprint.ties.items():
-        owner, origin = (blueprint.model.get_submodule(name.rpartition(".")[0]) for name in (alias, source))
-        for key in {"weight", "qweight"} & owner._parameters.keys() & origin._parameters.keys():
-            owner._parameters[key] = origin._parameters[key]
+def preview(model: str | os.PathLike[str], spec: Any = None, dtype: torch.dtype = torch.bfloat16) -> Report:
+    """The `report()` that the pipeline would give on this machine."""
+    return foresee_pipeline(model, spec, dtype).report

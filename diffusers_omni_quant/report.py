@@ -21,12 +21,14 @@ from .checkpoints.stored import TYPE_NAMES
 from .errors import printable
 from .formats import FORMATS
 from .fusion import fused_blocks
-from .hosts.models import config_of, models_of, offload_groups
+from .hosts.models import config_of, is_pipeline, models_of, offload_groups
 from .layers import PackedWeight, QuantizedLinear
 from .layers.joined import JoinedLinear
+from .placement.fitting import device_of, placed, streamed_bytes
 from .planning.plan import Plan
 from .planning.risks import other_weights
 from .products import DENSE, PRODUCTS
+from .sizes import size_text
 
 _LARGE_TENSOR = 2**20
 _COLUMNS = ("Layers", "Count", "Format", "Size", "Runs as", "Note")
@@ -57,6 +59,7 @@ class ComponentReport:
     layers: list[LayerReport]
     blocks: list[BlockReport]
     note: str = ""
+    streamed_bytes: int = 0
 
 
 @dataclass(frozen=True, repr=False)
@@ -99,14 +102,12 @@ class Report:
         return f"<table>{''.join(rows)}</table>"
 
 
-def size_text(size: float) -> str:
-    unit = min(max(int(size).bit_length() - 1, 0) // 10, 3)
-    return f"{size / 1024**unit:.{1 if unit else 0}f} {('B', 'KiB', 'MiB', 'GiB')[unit]}"
-
-
 def _heading(name: str, component: ComponentReport) -> str:
-    method = component.method or (f"unquantized ({component.note})" if component.note else "unquantized")
-    return printable(f"{name}: {component.model}, {method}, {size_text(component.bytes)} on {component.device}")
+    method = component.method or "unquantized"
+    text = f"{name}: {component.model}, {method}, {size_text(component.bytes)} on {component.device}"
+    if streamed := component.streamed_bytes:
+        text += f", {size_text(component.bytes - streamed)} resident and {size_text(streamed)} streamed"
+    return printable(f"{text} ({component.note})" if component.note else text)
 
 
 def _summary(names: list[str]) -> str:
@@ -134,8 +135,7 @@ def _rows(component: ComponentReport) -> list[tuple[str, ...]]:
 
 def report(pipeline_or_model: Any) -> Report:
     """Describe a pipeline's models, or one model, as they would run now."""
-    is_model = isinstance(pipeline_or_model, nn.Module)
-    if not (is_model or hasattr(type(pipeline_or_model), "components")):
+    if not (isinstance(pipeline_or_model, nn.Module) or is_pipeline(pipeline_or_model)):
         raise TypeError(f"report() takes a pipeline or a model, not {type(pipeline_or_model).__name__}.")
     models = models_of(pipeline_or_model)
     return Report({name: describe(model, config_of(model), _run_device(model)) for name, model in models.items()})
@@ -144,6 +144,7 @@ def report(pipeline_or_model: Any) -> Report:
 def _run_device(model: Any) -> torch.device:
     """An offloaded model rests in one place and runs in another."""
     candidates = [
+        device_of(model),
         *(group.onload_device for group in offload_groups(model)),
         *(getattr(getattr(module, "_hf_hook", None), "execution_device", None) for module in model.modules()),
         next(model.parameters(), torch.empty(0)).device,
@@ -200,9 +201,11 @@ def describe(model: nn.Module, config: Any, device: torch.device) -> ComponentRe
 
     total = sum(layer.bytes for layer in layers) + size([*model.parameters(), *model.buffers()])
     method = None if config is None else str(getattr(config.quant_method, "value", config.quant_method))
-    return ComponentReport(
-        type(model).__name__, method, str(device), total, layers, blocks, vars(model).get("_omni_quant_note", "")
-    )
+    state = placed(model)
+    remarks = (vars(model).get("_omni_quant_note"), state.turns.notes.get(state.name) if state else None)
+    note = "; ".join(filter(None, remarks))
+    streamed = min(streamed_bytes(state), total) if state else 0
+    return ComponentReport(type(model).__name__, method, str(device), total, layers, blocks, note, streamed)
 
 
 def _stored_bytes(tensor: torch.Tensor) -> int:

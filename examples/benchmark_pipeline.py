@@ -5,7 +5,6 @@ python examples/benchmark_pipeline.py fp8 --work /tmp/benchmark
 
 import argparse
 import os
-import shutil
 import tempfile
 import time
 from pathlib import Path
@@ -13,11 +12,11 @@ from typing import Any
 
 import diffusers
 import random_models
+import random_pipelines
 import torch
-from benchmark import cap_memory
 from random_models import DEVICE
 
-from diffusers_omni_quant import GGUFConfig, miniature, pipeline_config
+from diffusers_omni_quant import GGUFConfig, pipeline_config
 
 CASES = {
     "int8": "INT8 on both components, resident",
@@ -25,33 +24,18 @@ CASES = {
     "fp8": "FP8 on both components, resident",
     "fp8-encoder": "an FP8 encoder and a BF16 transformer, with model offload",
     "gguf-fp8": "an FP8 encoder and a Q4_K transformer, resident",
-    "gguf-24": "Q4_K on both components, with model offload under a 24 GiB cap",
 }
-
-
-def pipeline_folder(work: Path) -> Path:
-    folder = work / "pipeline"
-    if not (folder / "model_index.json").exists():
-        for name in ("tokenizer", "scheduler"):
-            shutil.copytree(miniature.PATH / name, folder / name)
-        for name, model in (("transformer", "dev"), ("text_encoder", "mistral")):
-            (folder / name).symlink_to(random_models.checkpoint(model, work / model).resolve())
-        random_models.vae().save_pretrained(folder / "vae")
-        shutil.copy(miniature.PATH / "model_index.json", folder)
-    return folder
 
 
 def load(case: str, work: Path) -> Any:
     def packed(model: str) -> GGUFConfig:
         return GGUFConfig(random_models.gguf_file(model, "Q4_K", work), compute="int8" if "int8" in case else "exact")
 
-    text_encoder = packed("mistral") if case == "gguf-24" else "int8" if "int8" in case else "fp8"
+    text_encoder = "int8" if "int8" in case else "fp8"
     transformer = packed("dev") if case.startswith("gguf") else None if case == "fp8-encoder" else case
-    folder, offloaded = pipeline_folder(work), case in ("fp8-encoder", "gguf-24")
+    folder, offloaded = random_pipelines.flux2_dev(work), case == "fp8-encoder"
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
-    if case == "gguf-24":
-        cap_memory(24)
     start = time.perf_counter()
     pipeline = diffusers.Flux2Pipeline.from_pretrained(
         folder,

@@ -25,6 +25,20 @@ def mistral(layers: int = 40, width: int = 5120) -> torch.nn.Module:
     return transformers.Mistral3ForConditionalGeneration(config)
 
 
+def qwen_vl() -> torch.nn.Module:
+    text = {"hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 28, "num_attention_heads": 28}
+    text |= {"num_key_value_heads": 4, "rope_parameters": {"rope_type": "default", "mrope_section": [16, 24, 24]}}
+    vision = {"hidden_size": 1280, "intermediate_size": 3420, "out_hidden_size": 3584}
+    ids = {"image_token_id": 1, "video_token_id": 2, "vision_start_token_id": 3, "vision_end_token_id": 4}
+    config = transformers.Qwen2_5_VLConfig(text_config=text, vision_config=vision, **ids)
+    return transformers.Qwen2_5_VLForConditionalGeneration(config)
+
+
+def umt5() -> torch.nn.Module:
+    sizes = {"vocab_size": 256384, "d_model": 4096, "d_ff": 10240, "num_layers": 24, "num_heads": 64}
+    return transformers.UMT5EncoderModel(transformers.UMT5Config(**sizes))
+
+
 def flux2(double: int, single: int, **changes: object) -> Callable[[], torch.nn.Module]:
     return lambda: diffusers.Flux2Transformer2DModel(num_layers=double, num_single_layers=single, **changes)
 
@@ -43,13 +57,21 @@ MODELS: dict[str, Callable[[], torch.nn.Module]] = {
 }
 
 
+# These run only within their pipelines.
+OTHERS: dict[str, Callable[[], torch.nn.Module]] = {
+    "qwen-vl": qwen_vl,
+    "umt5": umt5,
+    "wan-14b": diffusers.WanTransformer3DModel,
+}
+
+
 def empty(name: str) -> torch.nn.Module:
     with init_empty_weights():
-        return MODELS[name]()
+        return (MODELS | OTHERS)[name]()
 
 
 def _first_block(key: str) -> str:
-    return re.sub(r"(blocks|layers|refiner)\.\d+\.", r"\1.0.", key)
+    return re.sub(r"(blocks?|layers|refiner)\.\d+\.", r"\1.0.", key)
 
 
 def _random(key: str, shape: torch.Size) -> torch.Tensor:
@@ -96,5 +118,7 @@ def gguf_file(name: str, ggml_type: str, folder: Path) -> Path:
         torch.manual_seed(0)
         state = empty(name).state_dict().items()
         tensors = [pending(key, tensor.shape) for key, tensor in state if not re.search("vision|projector", key)]
-        ggml.write_file(path, {"general.architecture": "flux"}, tensors, overwrite=False)
+        ggml.write_file(
+            path, {"general.architecture": "llama" if name == "mistral" else "flux"}, tensors, overwrite=False
+        )
     return path

@@ -80,7 +80,7 @@ def _with_scales(weight: Stored, scale: Stored | None, weight_only: bool) -> Sto
         return scales.expand(weight.rows)[start:stop].clone(memory_format=torch.contiguous_format)
 
     matrix = (weight.rows, math.prod(weight.shape[1:]))
-    return Stored("FP8", matrix, read_bytes, read_scales, weight_only).reshaped(weight.shape)
+    return Stored("FP8", matrix, read_bytes, read_scales, weight_only, weight.extent_of).reshaped(weight.shape)
 
 
 def _declared_layers(tensors: dict[str, Stored], metadata: dict[str, str], file: str) -> dict[str, dict[str, Any]]:

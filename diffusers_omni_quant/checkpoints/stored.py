@@ -14,6 +14,7 @@ from .. import ggml
 from ..errors import InputError
 from ..formats import FORMATS, Payload
 from ..sources import File
+from ..sources.file import Extent
 
 PLAIN_TYPES = {
     **ggml.FLOAT_TYPES,
@@ -44,6 +45,8 @@ class Stored:
     read_scales: RowReader | None = None
     weight_only: bool = False
     """The file asks that this layer's activations stay unquantized."""
+    extent_of: Callable[[int], Extent] | None = None
+    """Where a row starts, if all the rows lie in a file in their order and as they are."""
 
     @property
     def packed(self) -> bool:
@@ -84,7 +87,9 @@ class Stored:
 
         scales = self.read_scales and selecting(self.read_scales)
         shape = (len(index), *self.shape[1:])
-        return replace(self, shape=shape, read_rows=selecting(self.read_rows), read_scales=scales)
+        whole, is_run = self.extent_of, len(index) > 0 and bool((index.diff() == 1).all())
+        extent_of = (lambda row: whole(int(index[0]) + row)) if whole and is_run else None
+        return replace(self, shape=shape, read_rows=selecting(self.read_rows), read_scales=scales, extent_of=extent_of)
 
     def reshaped(self, shape: tuple[int, ...]) -> Stored:
         """Stays packed if the new rows are whole blocks, since blocks lie in the order of the flat tensor."""
@@ -125,7 +130,9 @@ def in_file(file: File, offset: int, format: str, shape: tuple[int, ...]) -> Sto
         data = file.read(offset + start * row_bytes, (stop - start) * row_bytes)
         return data.view(dtype).view(stop - start, *row_shape)
 
-    return Stored(format, stored_shape, read_rows).reshaped(shape)
+    return Stored(
+        format, stored_shape, read_rows, extent_of=lambda row: file.extent(offset + row * row_bytes)
+    ).reshaped(shape)
 
 
 def in_memory(tensor: torch.Tensor, mapped_from: File | None = None) -> Stored:

@@ -8,11 +8,13 @@ from collections.abc import Sequence
 import torch
 
 from ..errors import InputError
+from ..placement.turns import CallTooLargeError
 from . import compare, demo, generate, inspect, quantize
 from .options import Parser
 from .output import INTERRUPTED, MISTAKE, complain
 
 COMMANDS = {"demo": demo, "compare": compare, "generate": generate, "inspect": inspect, "quantize": quantize}
+_SMALLER = "Try automatic placement (no --offload), a smaller type or a smaller picture."
 
 
 def build_parser() -> Parser:
@@ -34,10 +36,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if sys.flags.dev_mode:
             raise
         complain(f"error: {error}")
-    except torch.OutOfMemoryError:
+    except torch.OutOfMemoryError as error:
         if sys.flags.dev_mode:
             raise
-        complain("error: the GPU ran out of memory. Try offloading (see --help), a smaller type or a smaller picture.")
+        complain(f"error: the GPU ran out of memory. {error if isinstance(error, CallTooLargeError) else _SMALLER}")
     except KeyboardInterrupt:
         return INTERRUPTED
     return MISTAKE

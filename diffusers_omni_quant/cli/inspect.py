@@ -1,63 +1,98 @@
 """Describe a GGUF or FP8 file, or plan a setting for a model, without downloading weights.
 
 omni-quant inspect unsloth/FLUX.2-dev-GGUF:Q4_K_M
-omni-quant inspect black-forest-labs/FLUX.2-dev --quantization fp8
+omni-quant inspect black-forest-labs/FLUX.2-dev --quantization int8 --gpu-memory 12GiB
 """
 
 from __future__ import annotations
 
 from argparse import ArgumentParser, Namespace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from ..errors import InputError
+from ..placement.budget import Home, Layouts, assign_homes, host_bytes
+from ..placement.card import Limits, take_limits
 from ..planning.spec import Spec
-from ..preview import describe_file, preview
-from ..quality.pipelines import check_sources
+from ..preview import describe_file, foresee_pipeline
+from ..quality.pipelines import check_sources, device_name
 from ..quality.tables import Table
-from ..report import size_text
+from ..sizes import size_text
 from . import options as flags
 from .output import SUCCESS, show
 
-VERDICTS = {
-    "whole": "They fit",
-    "model_offload": "With --offload model they fit",
-    "sequential_offload": "They need a smaller type or --offload sequential",
-}
-
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("target", metavar="TARGET", help=f"a file's reference or, with a setting, {flags.MODEL_HELP}")
+    parser.add_argument("target", metavar="TARGET", help=f"a file's reference, or {flags.MODEL_HELP}")
     flags.add_quantization(parser)
+    parser.add_argument(
+        "--gpu-memory", type=flags.size, metavar="SIZE", help="such as 8GiB (default: what is free here)"
+    )
+    parser.add_argument("--host-memory", type=flags.size, metavar="SIZE", help="the same for the host")
 
 
-def _gpu() -> tuple[str, int] | None:
-    if not torch.cuda.is_available():
-        return None
-    properties = torch.cuda.get_device_properties()
-    return properties.name, properties.total_memory
+def _placement(layouts: Layouts, limits: Limits) -> tuple[dict[str, Any], str]:
+    """What `device_map="auto"` would do, as data and in words."""
+    reserve = max(layout.reserve for layout in layouts.values())
+    data: dict[str, Any] = {
+        "gpu_bytes": limits.gpu,
+        "host_bytes": limits.host,
+        "activation_bytes": reserve,
+        "fits": True,
+    }
+    needs = f"A typical call needs about {size_text(reserve)} more."
+    try:
+        homes = assign_homes(layouts, limits.gpu, limits.host, has_folder=False)
+    except InputError as error:
+        return data | {"fits": False}, f"{needs} {error}"
+    on_disk = sum(part.in_file for part, home in homes.items() if home is Home.FILE)
+    data |= {"weights_in_host_memory": host_bytes(homes), "weights_read_from_files": on_disk}
+    if set(homes.values()) == {Home.GPU}:
+        return data, f"{needs} All of it fits in {size_text(limits.gpu)} of GPU memory."
+    files = f", and {size_text(on_disk)} are read from their files" if on_disk else ""
+    streamed = (
+        f"With {size_text(limits.gpu)} of GPU memory, {size_text(host_bytes(homes))} of weights wait in host memory"
+    )
+    return data, f"{needs} {streamed}{files}."
 
 
-def _show_plan(options: Namespace, spec: Spec) -> None:
+def _lines_to_paste(options: Namespace, spec: Spec | None) -> str:
+    limits = {0: options.gpu_memory, "cpu": options.host_memory}
+    max_memory = {
+        key: f"{size // 2**20}MiB" if size % 2**20 == 0 else size for key, size in limits.items() if size is not None
+    }
+    arguments = [repr(options.target), "dtype=torch.bfloat16"]
+    arguments += [] if spec is None else [f"quantization_config=pipeline_config({spec!r})"]
+    arguments += ['device_map="auto"', *([f"max_memory={max_memory}"] if max_memory else [])]
+    imports = "import torch\nfrom diffusers import DiffusionPipeline\nfrom diffusers_omni_quant import pipeline_config"
+    return (
+        f"{imports}\n\npipe = DiffusionPipeline.from_pretrained(\n"
+        + "".join(f"    {each},\n" for each in arguments)
+        + ")"
+    )
+
+
+def _show_plan(options: Namespace, spec: Spec | None) -> None:
     check_sources(options.target)
-    plan = preview(options.target, spec)
-    data: dict[str, Any] = plan.to_dict() | {"gpu": None}
+    limits = take_limits(None if options.host_memory is None else {"cpu": options.host_memory})
+    limits = limits if options.gpu_memory is None else replace(limits, gpu=options.gpu_memory)
+    plan = foresee_pipeline(options.target, spec, limits=limits)
+    code = _lines_to_paste(options, spec)
+    data: dict[str, Any] = plan.report.to_dict() | {"gpu": None, "placement": None, "code": code}
     largest = max(component["bytes"] for component in data["components"].values())
-    verdict = "There is no CUDA GPU here to fit them on."
-    if gpu := _gpu():
-        name, capacity = gpu
-        fit = "whole" if data["bytes"] < capacity else "model_offload" if largest < capacity else "sequential_offload"
-        data["gpu"] = {"name": name, "bytes": capacity, "fit": fit}
-        verdict = f"{VERDICTS[fit]} on this {name} ({size_text(capacity)}). Activations come on top."
+    verdict = "There is no CUDA GPU here. Plan for one with --gpu-memory."
+    if limits.gpu:
+        fit = (
+            "whole" if data["bytes"] < limits.gpu else "model_offload" if largest < limits.gpu else "sequential_offload"
+        )
+        data["gpu"] = {"name": device_name() if limits.card else None, "bytes": limits.gpu, "fit": fit}
+        data["placement"], verdict = _placement(plan.layouts, limits)
     sizes = f"The weights take {size_text(data['bytes'])}, and the largest component {size_text(largest)}."
-    show(options, data, plan, sizes, verdict)
+    show(options, data, plan.report, sizes, verdict, f"\n{code}")
 
 
 def _show_file(options: Namespace) -> None:
-    if Path(options.target, "model_index.json").exists():
-        raise InputError(f"{options.target} is a pipeline. Add the setting to plan, such as --quantization fp8.")
     data = describe_file(options.target)
     family = data["family"] or "unknown family"
     summary = f"{data['file']}: {family}, {data['parameters']:,} parameters, {size_text(data['bytes'])}"
@@ -68,7 +103,8 @@ def _show_file(options: Namespace) -> None:
 
 
 def run(options: Namespace) -> int:
-    if (spec := flags.single_spec(options)) is None:
+    spec, has_limits = flags.single_spec(options), (options.gpu_memory, options.host_memory) != (None, None)
+    if spec is None and not has_limits and not Path(options.target, "model_index.json").exists():
         _show_file(options)
     else:
         _show_plan(options, spec)

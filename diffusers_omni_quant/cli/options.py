@@ -12,7 +12,8 @@ from diffusers import DiffusionPipeline
 from ..errors import InputError, printable
 from ..planning.spec import Spec
 from ..quality.metrics import SMALLEST_SIDE
-from ..quality.pipelines import OFFLOAD_MODES, SEED_LIMIT, load_pipeline, place
+from ..quality.pipelines import OFFLOAD_MODES, SEED_LIMIT, load_pipeline, offloaded
+from ..sizes import parse_size
 from .output import MISTAKE
 
 MODEL_HELP = "a pipeline's folder or Hub repository"
@@ -52,6 +53,13 @@ def seed(text: str) -> int:
     return int(text)
 
 
+def size(text: str) -> int:
+    try:
+        return parse_size(int(text) if text.isdecimal() else text)
+    except InputError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
 def path(text: str) -> Path:
     return Path(text).expanduser()
 
@@ -62,7 +70,7 @@ def add_quantization(parser: argparse.ArgumentParser, several: bool = False) -> 
     group.add_argument(
         "--quantization",
         metavar="SPEC",
-        help="int8, fp8, gguf (with --gguf-model), a GGUF type such as Q4_K_M, or JSON",
+        help="auto, int8, fp8, gguf (with --gguf-model), a GGUF type such as Q4_K_M, or JSON",
         **arity,
     )
     group.add_argument(
@@ -77,7 +85,9 @@ def add_quantization(parser: argparse.ArgumentParser, several: bool = False) -> 
 
 def add_pipeline(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("pipeline", "Sizes, steps and guidance default to the pipeline's own.")
-    group.add_argument("--offload", choices=OFFLOAD_MODES, help="keep idle components, or idle layers, on the CPU")
+    group.add_argument(
+        "--offload", choices=OFFLOAD_MODES, help="use diffusers' offloading in place of automatic placement"
+    )
     group.add_argument("--lora", metavar="REF", help="a LoRA's file, folder or Hub repository")
     group.add_argument("--lora-scale", type=number, metavar="X", help="the LoRA's strength (default: 1)")
     group.add_argument("--height", type=side, metavar="PIXELS")
@@ -130,4 +140,5 @@ def lora(options: argparse.Namespace) -> dict[str, Any]:
 
 
 def pipeline(options: argparse.Namespace) -> DiffusionPipeline:
-    return place(load_pipeline(options.model, single_spec(options), **lora(options)), options.offload)
+    pipe = load_pipeline(options.model, single_spec(options), automatic=options.offload is None, **lora(options))
+    return offloaded(pipe, options.offload)

@@ -17,7 +17,7 @@ from ..export import export_gguf
 from ..hosts.saving import staging_saves
 from ..planning.spec import Spec
 from ..quality.pipelines import load_pipeline
-from ..report import size_text
+from ..sizes import size_text
 from ..staging import clear_abandoned
 from . import options as flags
 from .output import SUCCESS, check_writable, show
@@ -46,7 +46,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def _export_file(model: str, spec: Spec, out: Path, overwrite: bool) -> int:
-    if not isinstance(spec, str) or spec.lstrip().lower().startswith(("{", "fp8", "int8")):
+    if not isinstance(spec, str) or spec.lstrip().lower().startswith(("{", "fp8", "int8", "auto")):
         raise InputError(
             "A .gguf file takes a GGUF type, such as --quantization Q4_K_M. For other settings, name a folder."
         )

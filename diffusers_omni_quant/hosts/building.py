@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -22,6 +22,8 @@ class Request:
     """The model, if a pipeline has built and planned it already."""
     weights: Weights | None = None
     pipeline: str = ""
+    watch: Callable[[Any], Callable[[str], None]] | None = None
+    """Given the model, gives a function to call with each tensor's name before that tensor is made."""
     state_dict: dict[str, Any] = field(default_factory=dict)
 
 
@@ -34,7 +36,8 @@ def current_request() -> Request:
 
 @contextlib.contextmanager
 def requesting(**details: Any) -> Iterator[None]:
-    token = _request.set(Request(**{"pipeline": current_request().pipeline, **details}))
+    outer = current_request()
+    token = _request.set(Request(**{"pipeline": outer.pipeline, "watch": outer.watch, **details}))
     try:
         yield
     finally:

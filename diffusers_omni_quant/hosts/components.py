@@ -5,20 +5,28 @@ from __future__ import annotations
 import contextlib
 import importlib
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import diffusers
 from transformers import PreTrainedModel
 
 from ..errors import InputError, printable
+from ..families import unwrapped
+from ..layers import packed_layers
+from ..loading.applying import apply_plan
 from ..loading.load import Load
 from ..loading.opening import Weights
+from ..loading.saved import restore_plan
+from ..placement.card import Limits
+from ..placement.layout import is_denoiser
 from ..planning.blueprint import Blueprint
-from ..planning.configs import CONFIGS, BaseConfig
+from ..planning.configs import CONFIGS, AutoConfig, BaseConfig
 from ..planning.patterns import split_component, suggest, user_pattern_matches
+from ..planning.plan import Plan
 from ..planning.planner import NothingToQuantizeError, check_patterns
 from ..planning.spec import PipelineSpec, component_config
+from .automatic import choose
 from .diffusers import models as diffusers_models
 from .models import config_of
 from .transformers import models as transformers_models
@@ -63,12 +71,6 @@ def model_classes(index: Mapping[str, Any]) -> dict[str, type]:
             if isinstance(found, type) and issubclass(found, diffusers.ModelMixin | PreTrainedModel):
                 classes[name] = found
     return classes
-
-
-def is_denoiser(name: str, model_class: type) -> bool:
-    homes = ("diffusers.models.transformers.", "diffusers.models.unets.")
-    is_one = any(base.__module__.startswith(homes) for base in model_class.__mro__)
-    return is_one or name.startswith(("transformer", "unet")) or name.endswith("transformer")
 
 
 def _is_default(name: str, model_class: type) -> bool:
@@ -129,12 +131,30 @@ def explain_dense(settings: Any, models: Mapping[str, Any], skipped: Mapping[str
         warnings.warn(printable(f"{name} stays unquantized: {note}. {remedy}"), stacklevel=2)
 
 
+def as_saved(model_class: type, place: Place) -> tuple[Blueprint, BaseConfig | None]:
+    """A component that no setting applies to, with no weights: dense, or quantized before it was saved."""
+    blueprint, weights = build(model_class, place)
+    saved = getattr(blueprint.model.config, "quantization_config", None) or {}
+    kind = CONFIGS.get(saved.get("quant_method", ""))
+    config = None if kind is None else kind.from_dict(saved)
+    if config is not None and config.plan is not None:
+        restore_plan(blueprint, config.plan)
+    else:
+        apply_plan(blueprint, Plan())
+    if blueprint.ties:
+        markers = {unwrapped(f"{name}.weight") for name in packed_layers(blueprint.model)}  # Empty, and never tied.
+        names = (name for name in weights.tensor_names() if unwrapped(name) not in markers)
+        blueprint.untie_stored([name.replace(".qweight", ".weight") for name in names])
+    return blueprint, config
+
+
 def plan_loads(
     settings: Any,
     configs: Mapping[str, BaseConfig],
     classes: Mapping[str, type],
     places: Mapping[str, Place],
     pipeline: str,
+    limits: Callable[[], Limits],
 ) -> tuple[dict[str, Load], dict[str, str]]:
     """Build and plan each component, so that every mistake that configs and headers can show precedes any long read.
 
@@ -142,8 +162,15 @@ def plan_loads(
     """
     built = {name: build(classes[name], places[name], config) for name, config in configs.items()}
     narrowed = _share_out_patterns(configs, {name: blueprint for name, (blueprint, _) in built.items()})
-    loads, skipped = {}, {}
-    for name in configs:
+    autos = {name: (config, built[name][0]) for name, config in narrowed.items() if isinstance(config, AutoConfig)}
+    loads: dict[str, Load] = {}
+    skipped = {}
+    for name in sorted(configs, key=autos.__contains__):
+        if name == next(iter(autos), None):  # The sizes of the others are known by now.
+            others = {
+                other: as_saved(classes[other], places[other])[0].model for other in places if other not in configs
+            }
+            narrowed |= choose(autos, others | {other: load.blueprint.model for other, load in loads.items()}, limits())
         try:
             loads[name] = Load(narrowed[name], *built[name], pipeline)
         except NothingToQuantizeError as error:

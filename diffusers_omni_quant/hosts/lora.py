@@ -12,6 +12,7 @@ from accelerate.utils import align_module_device
 from ..errors import InputError
 from ..layers import LowRank, QuantizedLinear, packed_layers
 from ..layers.joined import JoinedLinear
+from ..placement.fitting import placed
 
 
 def packed_parts(lora: Any) -> list[QuantizedLinear]:
@@ -64,6 +65,8 @@ def unmerge(lora: Any) -> None:
 
 def load_or_undo(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A load that fails part-way leaves layers wrapped in adapters that have no weights."""
+    if placement := placed(model):  # Swapping an adapter writes into the one that is there.
+        placement.turns.keep_one_copy()
     if not packed_layers(model):
         return original(model, *args, **kwargs)
     children = {module: dict(module._modules) for module in model.modules()}

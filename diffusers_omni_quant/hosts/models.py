@@ -9,6 +9,10 @@ from torch import nn
 from ..planning.configs import BaseConfig
 
 
+def is_pipeline(candidate: Any) -> bool:
+    return not isinstance(candidate, nn.Module) and hasattr(type(candidate), "components")
+
+
 def components_of(pipeline: Any) -> dict[str, Any]:
     """Not by `components`, which raises for a pipeline that has an argument it did not register."""
     return {name: part for name, part in vars(pipeline).items() if name in pipeline.config}

@@ -20,7 +20,7 @@ from transformers.quantizers import auto as transformers_registry
 from ..errors import InputError
 from ..planning.configs import CONFIGS, BaseConfig
 from ..private import private
-from . import calls, compiling, lora, saving
+from . import calls, compiling, lora, placing, saving
 from .components import is_ours
 from .diffusers import models as diffusers_models
 from .diffusers import modular, offloading, pipelines
@@ -29,13 +29,15 @@ from .models import quantized_models
 from .transformers import models as transformers_models
 from .transformers.quantizer import OmniTransformersQuantizer
 
+_PLACEMENT_ARGUMENTS = ["device_map", "max_memory", "offload_folder"]
+
 
 def _wrap(owner: Any, name: str, wrapper: Callable[..., Any], feature: str = "") -> None:
     """Replace a method with `wrapper(original, self_or_class, ...)`. A second import replaces the first one's."""
     if owner is None or private(owner, name, feature or f"its support for {name}") is None:
         return
     member = inspect.getattr_static(owner, name)
-    function = getattr(member, "__func__", member)
+    function: Any = member.fget if isinstance(member, property) else getattr(member, "__func__", member)
     original = function.original if vars(function).get("wrapped_by") is function else function
 
     @functools.wraps(original)
@@ -44,12 +46,12 @@ def _wrap(owner: Any, name: str, wrapper: Callable[..., Any], feature: str = "")
 
     # Someone else's `functools.wraps` copies these attributes, so the mark is the function itself.
     method.__dict__.update(original=original, wrapped_by=method)
-    setattr(owner, name, classmethod(method) if isinstance(member, classmethod) else method)
+    setattr(owner, name, type(member)(method) if isinstance(member, classmethod | property) else method)
 
 
-def _loading_with(load: Callable[..., Any], applies: Callable[[Any], bool]) -> Callable[..., Any]:
+def _loading_with(load: Callable[..., Any]) -> Callable[..., Any]:
     def from_pretrained(original: Callable[..., Any], cls: type, /, *args: Any, **kwargs: Any) -> Any:
-        if not applies(kwargs.get("quantization_config")):
+        if not _is_model_config(kwargs.get("quantization_config")):
             return original(cls, *args, **kwargs)
         (location,) = args or [kwargs.pop("pretrained_model_name_or_path")]
         return load(original, cls, location, kwargs.pop("quantization_config"), **kwargs)
@@ -69,20 +71,33 @@ def _is_pipeline_config(config: Any) -> bool:
     return is_ours(config)
 
 
+def _load_pipeline(original: Callable[..., Any], cls: type, /, *args: Any, **kwargs: Any) -> Any:
+    if not (_is_pipeline_config(kwargs.get("quantization_config")) or kwargs.get("device_map") == "auto"):
+        return original(cls, *args, **kwargs)
+    (location,) = args or [kwargs.pop("pretrained_model_name_or_path")]
+    return pipelines.load(original, cls, location, kwargs.pop("quantization_config", None), **kwargs)
+
+
 def _load_components(original: Callable[..., Any], pipeline: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if "quantization_config" not in kwargs and "_pending_quantization" in vars(pipeline):
-        kwargs["quantization_config"] = pipeline._pending_quantization
-    if not modular.concerns_us(kwargs.get("quantization_config")):
-        return original(pipeline, *args, **kwargs)
-    kwargs |= zip(("names", "workflow"), args, strict=False)
-    return modular.load_components(original, pipeline, kwargs.pop("quantization_config"), **kwargs)
+    kwargs = vars(pipeline).get("_pending_arguments", {}) | kwargs
+    is_auto, max_memory = kwargs.get("device_map") == "auto", kwargs.get("max_memory")
+    folder = {key: kwargs.pop(key, None) for key in _PLACEMENT_ARGUMENTS if is_auto}.get("offload_folder")
+    if modular.concerns_us(kwargs.get("quantization_config")):
+        kwargs |= zip(("names", "workflow"), args, strict=False)
+        modular.load_components(original, pipeline, kwargs.pop("quantization_config"), max_memory, **kwargs)
+    else:
+        original(pipeline, *args, **kwargs)
+    if is_auto:
+        placing.finish(pipeline, max_memory, folder)
 
 
-def _keep_for_load_components(
-    original: Callable[..., Any], cls: type, location: Any, settings: Any, **kwargs: Any
-) -> Any:
-    pipeline = original(cls, location, **kwargs)
-    pipeline._pending_quantization = settings
+def _keep_for_load_components(original: Callable[..., Any], cls: type, /, *args: Any, **kwargs: Any) -> Any:
+    kept = ["quantization_config"] if modular.concerns_us(kwargs.get("quantization_config")) else []
+    kept += _PLACEMENT_ARGUMENTS if kwargs.get("device_map") == "auto" else []
+    pending = {key: kwargs.pop(key) for key in kept if key in kwargs}
+    pipeline = original(cls, *args, **kwargs)
+    if pending:
+        pipeline._pending_arguments = pending
     return pipeline
 
 
@@ -128,11 +143,11 @@ def install() -> None:
         registry.AUTO_QUANTIZER_MAPPING.update(dict.fromkeys(CONFIGS, quantizer))
         registry.AUTO_QUANTIZATION_CONFIG_MAPPING.update(CONFIGS)
 
-    _wrap(diffusers.ModelMixin, "from_pretrained", _loading_with(diffusers_models.load, _is_model_config))
-    _wrap(transformers.PreTrainedModel, "from_pretrained", _loading_with(transformers_models.load, _is_model_config))
-    _wrap(diffusers.DiffusionPipeline, "from_pretrained", _loading_with(pipelines.load, _is_pipeline_config))
+    _wrap(diffusers.ModelMixin, "from_pretrained", _loading_with(diffusers_models.load))
+    _wrap(transformers.PreTrainedModel, "from_pretrained", _loading_with(transformers_models.load))
+    _wrap(diffusers.DiffusionPipeline, "from_pretrained", _load_pipeline)
     modular_pipeline = private(diffusers, "ModularPipeline", "modular pipelines")
-    _wrap(modular_pipeline, "from_pretrained", _loading_with(_keep_for_load_components, modular.concerns_us))
+    _wrap(modular_pipeline, "from_pretrained", _keep_for_load_components)
     _wrap(modular_pipeline, "load_components", _load_components)
 
 
@@ -161,3 +176,25 @@ def install_for_models() -> None:
         lora_layer = private("peft.tuners.lora", "Linear", "fusing adapters")
         _wrap(lora_layer, "merge", _on_quantized_layers(lora.merge))
         _wrap(lora_layer, "unmerge", _on_quantized_layers(lora.unmerge))
+
+
+@functools.cache
+def install_for_placement() -> None:
+    """What only a placed pipeline needs."""
+    install_for_models()
+    for owner in (diffusers.ModelMixin, transformers.PreTrainedModel):
+        _wrap(owner, "device", placing.device)
+        _wrap(owner, "_apply", placing.apply)
+        _wrap(owner, "load_state_dict", placing.changing_weights)
+    for owner in (diffusers.ModelMixin, diffusers.DiffusionPipeline):
+        _wrap(owner, "enable_group_offload", placing.undoing_first)
+    for method in ("enable_model_cpu_offload", "enable_sequential_cpu_offload"):
+        _wrap(diffusers.DiffusionPipeline, method, placing.undoing_first)
+    _wrap(diffusers.DiffusionPipeline, "from_pipe", placing.from_pipe)
+    feature = "fusing adapters into placed models"
+    for owner in (
+        private("diffusers.loaders.lora_base", "LoraBaseMixin", feature),
+        private("diffusers.loaders", "PeftAdapterMixin", feature),
+    ):
+        for method in ("fuse_lora", "unfuse_lora"):
+            _wrap(owner, method, placing.changing_weights)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import types
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from ..checkpoints.files import open_shards
@@ -18,6 +20,7 @@ from ..layers.joined import JoinedLinear, JoinProjections
 from ..loading.applying import Supplier
 from ..loading.load import Load
 from ..loading.saved import restore_plan, saved_suppliers
+from ..placement.fitting import unplace
 from ..planning.blueprint import Blueprint
 from ..planning.configs import BaseConfig
 from ..planning.risks import warn_of_risks
@@ -59,7 +62,10 @@ class SharedQuantizer:
                 module.fuse_projections = JoinProjections(module)
         if config.fused:
             fuse_blocks(model)
-        return entries
+        if request.watch is None:
+            return entries
+        before = request.watch(model)
+        return {name: functools.partial(_announced, before, name, supply) for name, supply in entries.items()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A process that unpickles a quantized model has loaded none."""
@@ -87,6 +93,7 @@ class SharedQuantizer:
         layers = packed_layers(model).values()
         if offload_groups(model) or any(layer.qweight.is_meta for layer in layers):
             raise RuntimeError("Call dequantize() before sequential or group offloading, which hold packed weights.")
+        unplace(model)
         unfuse_blocks(model)
         for layer in layers:
             _make_layer_dense(layer)
@@ -94,6 +101,11 @@ class SharedQuantizer:
             module.__dict__.pop("fuse_projections", None)
             if isinstance(module, JoinedLinear) and name.endswith(".base_layer"):
                 _make_layer_dense(module)
+
+
+def _announced(before: Callable[[str], None], name: str, supply: Supplier) -> torch.Tensor:
+    before(name)
+    return supply()
 
 
 def _patch_hosts() -> None:

@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..formats import FORMATS, Payload
 from ..kernels.rows import RowCode
+from ..sources.file import Extent
 
 _wants_dense_state: ContextVar[bool] = ContextVar("wants_dense_state", default=False)
 
@@ -97,6 +98,8 @@ class PackedWeight(nn.Module):
     compute_dtype: torch.dtype
     qweight: nn.Parameter
     scale: torch.Tensor | None
+    origin: Extent | None = None
+    """Where a file holds `qweight`, so that it need not stay in memory."""
 
     def _init_payload(self, dense: torch.Tensor, format: str, code: RowCode) -> None:
         """Start with the payload on the meta device, for the loader to fill."""
@@ -127,6 +130,7 @@ class PackedWeight(nn.Module):
         """Become the plain module, in place, so that adapters and other references to it stay valid."""
         weight = self.dense_weight()
         del self.qweight, self.scale, self.format, self.code, self.weight_shape, self.compute_dtype, self.loaded
+        vars(self).pop("origin", None)
         self.__class__ = self.dense_class  # type: ignore[assignment]
         self._parameters = {"weight": nn.Parameter(weight), **self._parameters}
 
@@ -152,6 +156,8 @@ class PackedWeight(nn.Module):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         if prefix + "weight" in state_dict and state_dict[prefix + "weight"].numel() == 0:
             del state_dict[prefix + "weight"]
+        if prefix + "qweight" in state_dict:
+            self.origin = None
         super()._load_from_state_dict(state_dict, prefix, *args)
 
 

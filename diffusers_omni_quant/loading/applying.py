@@ -14,7 +14,7 @@ from torch import nn
 
 from ..checkpoints.stored import Stored
 from ..errors import InputError
-from ..layers import Absent, QuantizedEmbedding, QuantizedLinear, hollow_out, packed_layers
+from ..layers import Absent, PackedWeight, QuantizedEmbedding, QuantizedLinear, hollow_out, packed_layers
 from ..planning.blueprint import Blueprint
 from ..planning.patterns import matches_any
 from ..planning.plan import Plan
@@ -44,6 +44,11 @@ def apply_plan(blueprint: Blueprint, plan: Plan) -> None:
             model.set_submodule(name, Absent(message, not matches_any(blueprint.family.vision, name), blueprint.dtype))
 
 
+def note_origin(layer: PackedWeight, stored: Stored) -> None:
+    if stored.extent_of is not None and stored.format in (layer.format, "U8"):
+        layer.origin = stored.extent_of(0)
+
+
 def suppliers(
     model: nn.Module, tensors: Mapping[str, Stored], ties: Mapping[str, str], file: str
 ) -> dict[str, Supplier]:
@@ -58,6 +63,7 @@ def suppliers(
             qweights[owner], scale = make_payload(tensors[f"{owner}.weight"], layers[owner].format, layers[owner].code)
         except InputError as error:
             raise InputError(f"Cannot quantize {owner}.weight of {file}: {error}") from error
+        note_origin(layers[owner], tensors[f"{owner}.weight"])
         if scale is not None:
             scales[owner] = scale.view(torch.int32)
 

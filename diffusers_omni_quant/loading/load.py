@@ -5,12 +5,13 @@ from __future__ import annotations
 from .. import ggml
 from ..checkpoints.stored import Checkpoint, Stored
 from ..errors import InputError
+from ..layers import packed_layers
 from ..planning.absences import lacking, trimmed
 from ..planning.blueprint import Blueprint
 from ..planning.configs import BaseConfig, GGUFConfig
 from ..planning.matching import check_settings, checked, renamed
 from ..planning.planner import check_config, plan_from_file, plan_online
-from .applying import Supplier, apply_plan, suppliers
+from .applying import Supplier, apply_plan, note_origin, suppliers
 from .opening import Weights
 
 
@@ -37,6 +38,9 @@ class Load:
             self.plan = plan_from_file(config, blueprint, absent, self._from_file)
         self.config = config.with_plan(self.plan)
         apply_plan(blueprint, self.plan)
+        for name, layer in packed_layers(blueprint.model).items():
+            if self._from_file and (stored := self._from_file.get(f"{name}.weight")):
+                note_origin(layer, stored)  # Before a download it is not current, but placement counts on it.
 
     def tensors(self) -> dict[str, Stored]:
         """What the model needs of its files, under its dense names. This is when they are downloaded."""

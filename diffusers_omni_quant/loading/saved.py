@@ -15,7 +15,7 @@ from ..planning.blueprint import Blueprint
 from ..planning.matching import checked
 from ..planning.plan import Plan
 from ..planning.planner import check_saved
-from .applying import Supplier, apply_plan
+from .applying import Supplier, apply_plan, note_origin
 
 
 def restore_plan(blueprint: Blueprint, plan: Plan) -> None:
@@ -46,6 +46,7 @@ def saved_suppliers(dense: Blueprint, checkpoint: Checkpoint) -> dict[str, Suppl
     def qweight_of(name: str) -> torch.Tensor:
         qweight, scale = tensors[f"{name}.qweight"].read(), read(name, "scale")
         check_finite(layers[name], Payload(qweight, None if scale is None else scale.view(torch.float32)), name)
+        note_origin(layers[name], tensors[f"{name}.qweight"])
         return qweight
 
     supplied: dict[str, Supplier] = {name: stored.read for name, stored in tensors.items()}

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -59,6 +60,21 @@ class Blueprint:
         self.ties = {
             alias: source for alias, source in self.ties.items() if not {unwrapped(alias), unwrapped(source)} <= names
         }
+
+    @contextlib.contextmanager
+    def tied(self) -> Iterator[nn.Module]:
+        """The model with its ties in force, as it will be once it is loaded, so that a tied weight counts once."""
+        replaced = []
+        for alias, source in self.ties.items():
+            owner, origin = (self.model.get_submodule(name.rpartition(".")[0]) for name in (alias, source))
+            for key in {"weight", "qweight"} & owner._parameters.keys() & origin._parameters.keys():
+                replaced.append((owner, key, owner._parameters[key]))
+                owner._parameters[key] = origin._parameters[key]
+        try:
+            yield self.model
+        finally:
+            for owner, key, parameter in replaced:
+                owner._parameters[key] = parameter
 
     def default_skip(self, layer: str) -> str | None:
         """Why a layer stays unquantized unless the user says otherwise."""

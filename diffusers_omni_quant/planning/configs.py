@@ -225,6 +225,20 @@ class INT8Config(_EightBitConfig):
         self.activation_scheme = one_of("activation_scheme", activation_scheme, ("dynamic", "none"))
 
 
+class AutoConfig(INT8Config):
+    """Stands for "auto" until a pipeline's load, which knows the sizes, puts a real config in its place."""
+
+    def __init__(
+        self,
+        modules_to_not_convert: Patterns = None,
+        *,
+        modules_to_convert: Patterns = None,
+        fused: bool = True,
+        trim: bool = False,
+    ) -> None:
+        super().__init__(modules_to_not_convert, modules_to_convert=modules_to_convert, fused=fused, trim=trim)
+
+
 class GGUFConfig(BaseConfig):
     """Weights in GGML block formats, from a GGUF file or made while the model loads.
 

@@ -10,10 +10,10 @@ from diffusers import PipelineQuantizationConfig
 
 from ..errors import InputError
 from ..strict_json import parse_json
-from .configs import CONFIGS, QUANT_TYPES, BaseConfig, GGUFConfig, one_of
+from .configs import CONFIGS, QUANT_TYPES, AutoConfig, BaseConfig, GGUFConfig, one_of
 from .patterns import suggest
 
-_METHODS = {method.removeprefix("omni_"): kind for method, kind in CONFIGS.items()}
+_METHODS = {method.removeprefix("omni_"): kind for method, kind in CONFIGS.items()} | {"auto": AutoConfig}
 _METHOD_KEYS = ("method", "quant_method")
 _ALIASES = {"ignored_layers": "modules_to_not_convert"}
 

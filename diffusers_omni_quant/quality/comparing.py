@@ -97,7 +97,14 @@ def compare(
     metrics = Metrics(local_files_only)
 
     def run(config: Spec | None, label: str, offload: str | None) -> Run:
-        pipe = load_pipeline(model, config, lora=lora, lora_scale=lora_scale, local_files_only=local_files_only)
+        pipe = load_pipeline(
+            model,
+            config,
+            lora=lora,
+            lora_scale=lora_scale,
+            local_files_only=local_files_only,
+            automatic=offload is None,
+        )
         result = record(pipe, label, prompts, seed, settings, offload)
         del pipe
         gc.collect()  # Offloading hooks and their modules refer to each other.

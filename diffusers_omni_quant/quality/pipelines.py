@@ -16,16 +16,13 @@ from diffusers import DiffusionPipeline
 from PIL.Image import Image
 
 from ..errors import InputError
+from ..placement.card import best_device
 from ..planning.spec import Spec, as_config
 
 logger = logging.getLogger(__name__)
 
 OFFLOAD_MODES = ("model", "sequential")
 SEED_LIMIT = 2**63
-
-
-def best_device() -> torch.device:
-    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 
 
 def device_name() -> str:
@@ -67,12 +64,15 @@ def load_pipeline(
     lora: str | os.PathLike[str] | None = None,
     lora_scale: float = 1.0,
     local_files_only: bool = False,
+    automatic: bool = False,
 ) -> DiffusionPipeline:
-    """The pipeline in BF16 except for what `spec` quantizes, not yet placed on a device."""
+    """The pipeline in BF16 except for what `spec` quantizes: placed automatically, or else on the CPU."""
     check_sources(model, lora)
-    quantization = {} if spec is None else {"quantization_config": as_config(spec)}
+    options = ({} if spec is None else {"quantization_config": as_config(spec)}) | (
+        {"device_map": "auto"} if automatic else {}
+    )
     pipe = DiffusionPipeline.from_pretrained(
-        os.fspath(model), dtype=torch.bfloat16, local_files_only=local_files_only, **quantization
+        os.fspath(model), dtype=torch.bfloat16, local_files_only=local_files_only, **options
     )
     if lora is not None:
         if not hasattr(pipe, "load_lora_weights"):
@@ -89,12 +89,12 @@ def load_pipeline(
     return pipe
 
 
-def place(pipe: DiffusionPipeline, offload: str | None = None) -> DiffusionPipeline:
+def offloaded(pipe: DiffusionPipeline, offload: str | None) -> DiffusionPipeline:
     check_offload(offload)
     device = best_device()
     if offload is None:
-        pipe.to(device)
-    elif device.type == "cpu":
+        return pipe
+    if device.type == "cpu":
         logger.warning("There is no GPU to offload from; everything stays on the CPU.")
     elif offload == "model":
         pipe.enable_model_cpu_offload(device=device)

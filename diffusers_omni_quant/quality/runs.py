@@ -16,7 +16,7 @@ from PIL.Image import Image
 from ..errors import printable
 from ..hosts.models import models_of
 from .memory import Peaks, stage_peaks
-from .pipelines import device_name, draw, place
+from .pipelines import device_name, draw, offloaded
 
 
 @dataclass
@@ -72,7 +72,7 @@ def record(
         name: sum(tensor.nbytes for tensor in chain(part.parameters(), part.buffers()))
         for name, part in components.items()
     }
-    place(pipe, offload)
+    offloaded(pipe, offload)
 
     def timed(prompt: str, progress: str) -> tuple[Image, float]:
         pipe.set_progress_bar_config(desc=f"{printable(label[:30])}, {progress}", leave=False, disable=None)

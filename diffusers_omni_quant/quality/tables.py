@@ -13,7 +13,7 @@ from rich.table import Table as RichTable
 from rich.text import Text
 
 from ..errors import printable
-from ..report import size_text
+from ..sizes import size_text
 
 
 class Table(NamedTuple):

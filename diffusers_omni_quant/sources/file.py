@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import torch
 
@@ -15,6 +15,21 @@ from ..ggml import read_bytes
 from .stores import Folder, Store
 
 _PEEK_BYTES = 2**16  # Small tensors lie side by side, and each read of a remote file is a request.
+
+
+def _identity(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+class Extent(NamedTuple):
+    """Where a file holds a tensor's bytes as they are."""
+
+    path: str
+    offset: int
+    identity: tuple[int, ...] | None
+
+    def is_current(self) -> bool:
+        return Path(self.path).is_file() and _identity(Path(self.path).stat()) == self.identity
 
 
 class File:
@@ -55,11 +70,14 @@ class File:
     def _check_unchanged(self, stream: BinaryIO) -> None:
         if self._local is None:
             return
-        status = os.fstat(stream.fileno())
-        identity = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        identity = _identity(os.fstat(stream.fileno()))
         if self._identity not in (None, identity):
             raise InputError(f"{self} changed while it was in use. Load it again once nothing writes to it.")
         self._identity = identity
+
+    def extent(self, offset: int) -> Extent:
+        """It is current only if the file has been read on this machine."""
+        return Extent(str(self._local.absolute()) if self._local else "", offset, self._identity)
 
     def read(self, offset: int, nbytes: int) -> torch.Tensor:
         """Those bytes, as a new uint8 tensor on the CPU."""

@@ -5,7 +5,6 @@ from pathlib import Path
 import pytest
 
 from diffusers_omni_quant import export_gguf, miniature, report
-from diffusers_omni_quant.cli import inspect
 from diffusers_omni_quant.quality.pipelines import load_pipeline
 
 
@@ -25,8 +24,18 @@ def test_a_plan_needs_no_weights_and_predicts_the_loaded_size(omni_quant):
 
 
 @pytest.mark.parametrize(
-    ("capacity", "verdict"), [(5e6, "They fit"), (4e6, "With --offload model"), (3e6, "--offload sequential")]
+    ("gpu", "host", "verdict"),
+    [("8GiB", "1GiB", "All of it fits"), ("5MiB", "1GiB", "wait in host memory"), ("5MiB", "1KiB", "offload_folder")],
 )
-def test_a_plan_says_what_this_gpu_needs(omni_quant, monkeypatch, capacity, verdict):
-    monkeypatch.setattr(inspect, "_gpu", lambda: ("small card", int(capacity)))
-    assert verdict in omni_quant("inspect", miniature.PATH, "--quantization", "fp8").out
+def test_a_plan_says_how_it_would_be_placed(omni_quant, gpu, host, verdict):
+    text = omni_quant("inspect", miniature.PATH, "--quantization", "fp8", "--gpu-memory", gpu, "--host-memory", host)
+    assert verdict in " ".join(text.out.split())
+
+
+def test_the_lines_to_paste_run(omni_quant):
+    shutil.copytree(miniature.PATH, "it's [b] here")
+    data = json.loads(
+        omni_quant("inspect", "it's [b] here", "--quantization", "int8", "--gpu-memory", "8GiB", "--json").out
+    )
+    exec(data["code"], names := {})
+    assert report(names["pipe"]).components["transformer"].method == "omni_int8"

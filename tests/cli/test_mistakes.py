@@ -34,7 +34,7 @@ MISTAKES = {
     "quantize MODEL --quantization Q8_0 --out kept/mine.gguf": "--overwrite",
     "quantize MODEL --quantization fp8 --out kept --overwrite": "never overwritten",
     "inspect kept/mine.gguf": "mine.gguf",
-    "inspect MODEL": "--quantization",
+    "inspect MODEL --gpu-memory lots": "lots",
 }
 
 

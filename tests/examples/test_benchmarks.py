@@ -11,8 +11,9 @@ import pytest
 import torch
 
 from diffusers_omni_quant import ggml, report
-from tests.support.models import TRANSFORMERS, mistral3
+from tests.support.models import ENCODERS, TRANSFORMERS, mistral3
 
+METERS = ("synchronize", "reset_peak_memory_stats", "max_memory_allocated", "max_memory_reserved", "get_device_name")
 SMALL_MODELS = {
     "dev": TRANSFORMERS["flux2"],
     "qwen-image": TRANSFORMERS["qwen_image"],
@@ -28,7 +29,7 @@ def example(monkeypatch):
     monkeypatch.setattr("random_models.MODELS", SMALL_MODELS)
     monkeypatch.setattr(torch.cuda, "set_per_process_memory_fraction", lambda fraction: None)
     if not torch.cuda.is_available():
-        for meter in ("synchronize", "reset_peak_memory_stats", "max_memory_allocated", "get_device_name"):
+        for meter in METERS:
             monkeypatch.setattr(torch.cuda, meter, lambda *_: 0)
         monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=2**36))
     return importlib.import_module
@@ -92,7 +93,6 @@ def test_a_misspelt_variant_is_refused(example, variant):
         ("int8", ["omni_int8", "omni_int8"]),
         ("fp8-encoder", ["omni_fp8", None]),
         ("gguf-fp8", ["omni_fp8", "omni_gguf"]),
-        ("gguf-24", ["omni_gguf", "omni_gguf"]),
     ],
 )
 def test_a_request_is_metered_at_each_stage(example, work, monkeypatch, capsys, case, methods):
@@ -106,6 +106,18 @@ def test_a_request_is_metered_at_each_stage(example, work, monkeypatch, capsys, 
     assert [components[name].method for name in ("text_encoder", "transformer")] == methods
     line = capsys.readouterr().out.splitlines()[-1]
     assert all(stage in line for stage in ("text_encoder", "transformer", "vae"))
+
+
+@pytest.mark.parametrize(("name", "setting"), [("dev", "Q4_K"), ("wan", "int8")])
+def test_a_placed_request_gets_a_row(example, work, monkeypatch, capsys, name, setting):
+    small_vae = functools.partial(diffusers.AutoencoderKLFlux2, block_out_channels=(32,) * 4, layers_per_block=1)
+    benchmark = example("benchmark_placement")
+    monkeypatch.setattr(example("random_models"), "vae", small_vae)
+    monkeypatch.setattr("random_models.OTHERS", {"wan-14b": TRANSFORMERS["wan"], "umt5": ENCODERS["umt5"]})
+    pipeline = benchmark.load(argparse.Namespace(pipeline=name, setting=setting, work=work), device_map="auto")
+    settings = {"height": 32, "width": 32, "max_sequence_length": 16} | ({"num_frames": 1} if name == "wan" else {})
+    assert benchmark.measure(pipeline, "case", settings, repeats=0).shape[-3:] == (3, 32, 32)
+    assert "| streamed 0.0 GiB |" in capsys.readouterr().out
 
 
 def test_every_block_type_gets_a_row_with_its_bits(example, monkeypatch, capsys):

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from ...placement.card import take_limits
 from ...planning.configs import BaseConfig
 from ...planning.spec import pipeline_config
 from ..building import requesting
@@ -25,7 +26,12 @@ def concerns_us(settings: Any) -> bool:
 
 
 def load_components(
-    original: Callable[..., Any], pipeline: Any, settings: Any, names: list[str] | str | None = None, **kwargs: Any
+    original: Callable[..., Any],
+    pipeline: Any,
+    settings: Any,
+    max_memory: Any,
+    names: list[str] | str | None = None,
+    **kwargs: Any,
 ) -> None:
     named = settings if isinstance(settings, Mapping) else getattr(settings, "quant_mapping", None) or {}
     foreign = {name: config for name, config in named.items() if not isinstance(config, BaseConfig | None)}
@@ -60,7 +66,12 @@ def load_components(
     # Any other argument, such as `attn_implementation`, changes how the host builds the model, so it builds its own.
     plain = [name for name in configs if options(name).keys() <= _PLAIN_OPTIONS]
     loads, skipped = plan_loads(
-        settings, configs, classes, {name: place(name) for name in configs}, type(pipeline).__name__
+        settings,
+        configs,
+        classes,
+        {name: place(name) for name in configs},
+        type(pipeline).__name__,
+        lambda: take_limits(max_memory),
     )
     for name, planned in loads.items():
         with requesting(load=planned if name in plain else None, pipeline=type(pipeline).__name__):

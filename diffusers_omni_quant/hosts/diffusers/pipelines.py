@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 from collections.abc import Callable, Collection, Mapping
@@ -14,12 +15,19 @@ from accelerate import dispatch_model
 from accelerate.hooks import remove_hook_from_module
 
 from ...errors import InputError
+from ...loading.load import Load
 from ...loading.opening import hub_arguments, hub_options
+from ...placement.fitting import is_movable, limits_for
+from ...placement.homes import Homes, layout_of
+from ...placement.layout import Layout
+from ...planning.blueprint import Blueprint
+from ...planning.configs import BaseConfig
 from ...planning.patterns import suggest
 from ...private import private
 from ...sources.stores import Repository
+from .. import placing
 from ..building import requesting
-from ..components import Place, assign, explain_dense, model_classes, plan_loads
+from ..components import Place, as_saved, assign, explain_dense, is_ours, model_classes, plan_loads
 from ..models import models_of
 
 _PASSED_ON = ("use_safetensors", "low_cpu_mem_usage", "offload_folder")
@@ -36,52 +44,104 @@ def pipeline_name(pipeline_class: type, index: Mapping[str, Any]) -> str:
     return str(index.get("_class_name")) if pipeline_class is diffusers.DiffusionPipeline else pipeline_class.__name__
 
 
+def foresee(
+    loads: Mapping[str, Load], classes: Mapping[str, type], places: Mapping[str, Place]
+) -> dict[str, tuple[Blueprint, BaseConfig | None]]:
+    """Each component as it will be once it is loaded, with no weights."""
+    return {
+        name: (loads[name].blueprint, loads[name].config) if name in loads else as_saved(classes[name], place)
+        for name, place in places.items()
+    }
+
+
+def layouts_of(foreseen: Mapping[str, tuple[Blueprint, Any]], loads: Collection[str]) -> dict[str, Layout]:
+    """What is loaded as it was saved is mapped from its files."""
+    layouts = {}
+    for name, (blueprint, _) in foreseen.items():
+        with blueprint.tied() as model:
+            layouts[name] = layout_of(name, model, will_be_mapped=name not in loads)
+    return layouts
+
+
+def _checked_device_map(device_map: Any, models: Collection[str]) -> Any:
+    if isinstance(device_map, Mapping):
+        if unknown := device_map.keys() - models:
+            raise InputError(
+                f"device_map names {min(unknown)!r}, which is no model here. {suggest(min(unknown), models)}"
+            )
+    elif device_map not in (None, "auto"):  # diffusers would refuse an unknown one only after the long load.
+        known = private("diffusers.pipelines.pipeline_utils", "SUPPORTED_DEVICE_MAP", "an early check of device_map")
+        if known and device_map not in known:
+            raise InputError(f"Unknown device_map {device_map!r}. {suggest(str(device_map), ['auto', *known])}")
+    return device_map
+
+
+def _load_component(
+    name: str, model_class: Any, place: Place, planned: Load | None, homes: Homes | None, device: Any
+) -> Any:
+    options = place.kwargs | {"device_map": device} | ({"quantization_config": planned.config} if planned else {})
+    model_class = type(planned.blueprint.model) if planned else model_class
+    with requesting(load=planned, watch=homes and functools.partial(homes.while_loading, name)):
+        model = model_class.from_pretrained(place.location, **options)
+    if homes is not None and is_movable(model):
+        homes.settle({name: model})
+    return model
+
+
 def load(original: Callable[..., Any], pipeline_class: Any, location: Any, settings: Any, /, **kwargs: Any) -> Any:
+    """`settings` may be None or another library's, if `device_map` is "auto"."""
     index = pipeline_class.load_config(location, **hub_arguments(kwargs))
     if pipeline_class is diffusers.DiffusionPipeline and not kwargs.get("load_connected_pipeline"):
         # The base class ignores an optional component that is passed in, as Wan's transformers are, and loads its own.
         pipeline_class = getattr(diffusers, str(index.get("_class_name")), pipeline_class)
-    classes, name_of_pipeline = model_classes(index), pipeline_name(pipeline_class, index)
-    configs = assign(settings, classes, passed=kwargs)
-    device_map = kwargs.get("device_map")
-    if isinstance(device_map, Mapping):
-        kwargs["device_map"] = None
-        if unknown := device_map.keys() - classes.keys():
-            raise InputError(
-                f"device_map names {min(unknown)!r}, which is no model here. {suggest(min(unknown), classes)}"
-            )
-    elif device_map is not None:  # diffusers would refuse an unknown one only after the long load.
-        known = private("diffusers.pipelines.pipeline_utils", "SUPPORTED_DEVICE_MAP", "an early check of device_map")
-        if known and device_map not in known:
-            raise InputError(f"Unknown device_map {device_map!r}. {suggest(str(device_map), known)}")
-    places = component_places(location, classes, kwargs)
-    loads, skipped = plan_loads(settings, configs, classes, places, name_of_pipeline)
+    classes, ours = model_classes(index), is_ours(settings)
+    configs = assign(settings, classes, passed=kwargs) if ours else {}
+    foreign = {name: c for name, c in (getattr(settings, "quant_mapping", None) or {}).items() if name not in configs}
+    device_map, max_memory = _checked_device_map(kwargs.get("device_map"), classes), kwargs.get("max_memory")
+    passed = {name: part for name, part in kwargs.items() if name in index and isinstance(part, torch.nn.Module)}
+    limits = functools.cache(lambda: limits_for(passed, max_memory))
+    every_place = component_places(location, classes, kwargs)
+    is_theirs = settings is not None and not ours
+    places = {n: place for n, place in every_place.items() if not (n in kwargs or n in foreign or is_theirs)}
+    loads, skipped = plan_loads(settings, configs, classes, places, pipeline_name(pipeline_class, index), limits)
 
+    homes = None
+    if device_map == "auto" and limits().card is not None and not is_theirs:
+        layouts = layouts_of(foresee(loads, classes, places), loads)
+        layouts |= {name: layout_of(name, model) for name, model in passed.items() if is_movable(model)}
+        homes = Homes(layouts, limits(), kwargs.get("offload_folder"))
     # "balanced" is planned by diffusers on the models that it is given, and so on their quantized sizes.
-    target = device_map if isinstance(device_map, str) and device_map != "balanced" else None
-    loaded = {}
-    for name, planned in loads.items():
-        with requesting(load=planned):
-            options = places[name].kwargs | {"device_map": target, "quantization_config": planned.config}
-            loaded[name] = type(planned.blueprint.model).from_pretrained(places[name].location, **options)  # type: ignore[attr-defined]
+    target = device_map if isinstance(device_map, str) and device_map not in ("balanced", "auto") else None
+    loaded = {
+        name: _load_component(name, classes[name], places[name], loads.get(name), homes, target)
+        for name in (loads if homes is None else places)
+    }
     # diffusers would find the variant nowhere, and raise.
-    if not any(place.kwargs["variant"] for name, place in places.items() if name not in loaded):
+    if not any(place.kwargs["variant"] for name, place in every_place.items() if name not in loaded):
         kwargs.pop("variant", None)
+    if isinstance(device_map, Mapping) or device_map == "auto":
+        kwargs |= {"device_map": None, "max_memory": None}
 
-    foreign = {name: config for name, config in (settings.quant_mapping or {}).items() if name not in configs}
-    remaining = diffusers.PipelineQuantizationConfig(quant_mapping=foreign) if foreign else None
+    remaining = (
+        settings if is_theirs else diffusers.PipelineQuantizationConfig(quant_mapping=foreign) if foreign else None
+    )
     pipeline = original(pipeline_class, location, quantization_config=remaining, **loaded, **kwargs)
-    for name, model in loaded.items():
-        if getattr(pipeline, name, model) is not model:
+    for name in loads:
+        if getattr(pipeline, name, loaded[name]) is not loaded[name]:
             raise InputError(
                 f"{type(pipeline).__name__} did not take the quantized {name}. "
                 "Call from_pretrained on that class itself, not on DiffusionPipeline."
             )
-    explain_dense(settings, models_of(pipeline), skipped)
-    settings.config_mapping.update({name: configs[name] for name in loaded})
-    pipeline.quantization_config = settings
+    if ours:
+        explain_dense(settings, models_of(pipeline), skipped)
+        settings.config_mapping.update({name: configs[name] for name in loads})
+        pipeline.quantization_config = settings
 
-    if isinstance(device_map, Mapping):
+    if device_map == "auto":
+        # Models that were not foreseen change the plan.
+        is_foreseen = homes is not None and {*loaded, *passed} == models_of(pipeline).keys()
+        placing.finish(pipeline, max_memory, kwargs.get("offload_folder"), homes if is_foreseen else None)
+    elif isinstance(device_map, Mapping):
         pipeline.hf_device_map = {name: device_map.get(name, "cpu") for name in classes}
         _place(pipeline, pipeline.hf_device_map)
     elif device_map == "balanced" and pipeline.hf_device_map:
