@@ -109,7 +109,7 @@ def load(model_class: Any, folder: Path, file: Path | None, kind: str, flags: li
         from torchao import quantization as torchao
 
         if kind == "torchao-int8":
-            config = torchao.Int8DynamicActivationInt8WeightConfig()
+            config = torchao.Int8DynamicActivationInt8WeightConfig(set_inductor_config=False)
         else:
             config = torchao.Float8DynamicActivationFloat8WeightConfig(granularity=torchao.PerRow())
         torchao.quantize_(model, config, filter_fn=is_block_linear)

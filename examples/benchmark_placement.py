@@ -115,7 +115,8 @@ def main() -> None:
         if pipeline is None and arguments.place == "auto":
             pipeline = load(arguments, device_map="auto", max_memory=limits)
         else:
-            pipeline, start = pipeline or load(arguments), time.perf_counter()
+            pipeline = pipeline or load(arguments)
+            start = time.perf_counter()
             group_offload(pipeline) if arguments.place == "group" else fit(pipeline, limits)
             torch.cuda.synchronize()
             print(f"placed in {time.perf_counter() - start:.1f} s")

@@ -147,6 +147,7 @@ def place(
         for model in list(turns.models.values()):
             unplace(model, gather=not set(turns.models.values()) <= set(models.values()))
     homes.settle(models)
+    limits.card.release_cache()
     if homes.is_whole:
         for model in models.values():  # For what is no parameter, such as a fused adapter.
             nn.Module.to(model, limits.card.device)
