@@ -65,7 +65,7 @@ def request(pipeline: Any, settings: dict[str, Any]) -> tuple[torch.Tensor, floa
     marks = [time.perf_counter()]
 
     def after_step(pipeline: Any, step: int, timestep: Any, tensors: dict[str, Any]) -> dict[str, Any]:
-        torch.cuda.synchronize()
+        tensors["latents"].sum().item()  # Waiting for the whole device would also wait for the next step's weights.
         marks.append(time.perf_counter())
         return tensors
 

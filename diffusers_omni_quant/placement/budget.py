@@ -43,9 +43,9 @@ def _members(layouts: Layouts, name: str) -> tuple[str, ...]:
 
 
 def _by_claim(layout: Layout) -> list[Part]:
-    """Any start of this order leaves out evenly spread blocks, whose copies then hide behind the others' compute."""
+    """Any start of this order leaves out evenly spread bytes, whose copies then hide behind the blocks' compute."""
     blocks = [part for part in layout.parts if part.is_block]
-    spread = sorted(range(len(blocks)), key=lambda index: index * _GOLDEN % 1)
+    spread = sorted(range(len(blocks)), key=lambda index: -((index + 1) * _GOLDEN % 1) * blocks[index].size)
     return [part for part in layout.parts if not part.is_block] + [blocks[index] for index in spread]
 
 
