@@ -14,6 +14,8 @@ from PIL import Image
 
 from .subjects import EXACT
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 EXAMPLE = ROOT / "examples" / "distributed.py"
 SHARDS_INTEGERS = torch.__version__ >= (2, 12)

@@ -20,6 +20,8 @@ if sys.platform != "linux":
 
 from tests.loading.in_subprocess import case, held_bytes, load, results_of
 
+pytestmark = pytest.mark.slow
+
 HOSTS, METHODS = ("diffusers", "transformers"), ("fp8", "int8", "quant_type", "file")
 WIDTHS = {"diffusers": 896, "transformers": 1152}  # Wide enough that a few MB of scratch memory do not count.
 CASES = list(itertools.product(HOSTS, METHODS, (1, 10)))
