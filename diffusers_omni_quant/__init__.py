@@ -3,6 +3,7 @@
 from . import miniature
 from .export import export_gguf
 from .hosts import patches as _patches
+from .hosts.in_place import quantize
 from .hosts.placing import fit
 from .planning.configs import FP8Config, GGUFConfig, INT8Config
 from .planning.spec import pipeline_config
@@ -18,6 +19,7 @@ __all__ = [
     "fit",
     "miniature",
     "pipeline_config",
+    "quantize",
     "report",
 ]
 

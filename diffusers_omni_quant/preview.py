@@ -23,7 +23,7 @@ from .loading.payload import work_device
 from .placement.budget import streamed_in, typical_turns
 from .placement.card import Limits, take_limits
 from .placement.layout import Layout
-from .planning.configs import FP8Config, GGUFConfig
+from .planning.configs import GGUF_SUFFIX, suffix_of
 from .planning.spec import as_config
 from .report import Report, describe
 
@@ -35,9 +35,8 @@ def _stored_bytes(stored: Stored) -> int:
 
 
 def describe_file(reference: str | os.PathLike[str]) -> dict[str, Any]:
-    """A GGUF or FP8 file's family, size, and tensors and bytes per type. A vector counts as F32 if it is packed."""
-    is_fp8 = os.fspath(reference).lower().partition("?")[0].endswith(FP8Config.suffix)
-    suffix = FP8Config.suffix if is_fp8 else GGUFConfig.suffix
+    """A file's family, size, and tensors and bytes per type. A vector counts as F32 if it is packed."""
+    suffix = suffix_of(os.fspath(reference)) or GGUF_SUFFIX
     checkpoint = open_file(sources.locate(reference, suffix), suffix)
     family, counts, sizes = family_of_tensors(checkpoint.tensors), Counter[str](), Counter[str]()
     for stored in checkpoint.tensors.values():

@@ -85,6 +85,7 @@ def test_every_kind_of_source_gives_the_same_file(hub, tmp_path):  # noqa: F811
 def test_zero_cond_t_is_written_as_its_marker(tmp_path):
     path = export_gguf(build("qwen_image", num_layers=1, zero_cond_t=True), tmp_path / "m.gguf", quant_type="Q8_0")
     assert "__index_timestep_zero__" in contents(path)
+    assert next(t for t in gguf.GGUFReader(path).tensors if t.name == "__index_timestep_zero__").n_elements == 0
 
 
 def test_a_fused_tensor_whose_parts_differ_in_type_is_written_unquantized_with_a_warning(checkpoint, tmp_path):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import pickle
+import re
 import zipfile
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -22,13 +23,24 @@ MAX_SAFETENSORS_HEADER_BYTES = 100 * 10**6  # The format's own limit.
 MODEL_PREFIXES = ("model.diffusion_model.", "diffusion_model.")
 
 
-def without_model_prefix(tensors: dict[str, Stored]) -> dict[str, Stored]:
+def encoders_in(tensors: dict[str, Stored]) -> list[str]:
+    """The prefix of each text encoder of an all-in-one file."""
+    found = (re.match(r"text_encoders\.[^.]+\.transformer\.", name) for name in tensors)
+    return sorted({match[0] for match in found if match})
+
+
+def model_prefix(tensors: dict[str, Stored]) -> str:
     """All-in-one files hold a VAE and text encoders too; the prefix marks the diffusion model's tensors."""
-    for prefix in MODEL_PREFIXES:
-        if any(name.startswith(prefix) for name in tensors):
-            # Marker tensors have no module path, and come with or without the prefix.
-            return {n.removeprefix(prefix): t for n, t in tensors.items() if n.startswith(prefix) or n.startswith("__")}
-    return tensors
+    return next((prefix for prefix in MODEL_PREFIXES if any(name.startswith(prefix) for name in tensors)), "")
+
+
+def under(prefix: str, tensors: dict[str, Stored]) -> dict[str, Stored]:
+    """Marker tensors have no module path, and come with or without the prefix."""
+    return {n: t for n, t in tensors.items() if n.startswith((prefix, "__")) or n == "scaled_fp8"}
+
+
+def without_prefix(prefix: str, tensors: dict[str, Stored]) -> dict[str, Stored]:
+    return {name.removeprefix(prefix): stored for name, stored in under(prefix, tensors).items()}
 
 
 def open_gguf(parts: list[File]) -> Checkpoint:
@@ -47,7 +59,7 @@ def open_gguf(parts: list[File]) -> Checkpoint:
                 )
             stored = stored.reshaped(tuple(shape))
         tensors[name] = stored
-    return Checkpoint(str(parts[0]), without_model_prefix(tensors), header.metadata, list(parts))
+    return Checkpoint(str(parts[0]), without_prefix(model_prefix(tensors), tensors), header.metadata, list(parts))
 
 
 def _is_shape(value: Any) -> bool:
@@ -96,7 +108,7 @@ def _parse_safetensors(stream: BinaryIO, size: int, file: File) -> Checkpoint:
 
 def _describe_other_file(start: bytes) -> str:
     if start.startswith(b"GGUF"):
-        return "it is a GGUF file. Use GGUFConfig for it."
+        return "it is a GGUF file. Give it a name that ends in .gguf, or use GGUFConfig for it."
     return ggml.describe_other_file(start, expected="a safetensors header")
 
 

@@ -14,6 +14,8 @@ from .stored import Stored, joined
 
 Shapes = Mapping[str, tuple[int, ...]]
 
+_TOKEN_TABLE, _MOST_UNUSED_TOKENS = "embed_tokens.weight", 128
+
 
 @functools.cache
 def _expression(template: str) -> re.Pattern[str]:
@@ -58,7 +60,7 @@ def _split(whole: Stored, targets: Sequence[str], shapes: Shapes) -> list[Stored
 
 def to_model_names(tensors: Mapping[str, Stored], family: Family, shapes: Shapes, head_size: int) -> dict[str, Stored]:
     """`shapes` and the result use unwrapped names."""
-    remaining = dict(tensors)
+    remaining = _with_attention_split(tensors, shapes)
     result: dict[str, Stored] = {}
 
     def add(named: Iterable[tuple[str, Stored]]) -> None:
@@ -74,10 +76,36 @@ def to_model_names(tensors: Mapping[str, Stored], family: Family, shapes: Shapes
             whole = _stacked_frames(parts) if rule.layout == "frames" else joined(parts)
             if (order := _model_order(rule, whole.rows, head_size)) is not None:
                 whole = whole.select(order)
+            whole = _less_one(whole) if rule.layout == "plus_one" else whole
             add(zip(targets, _split(whole, targets, shapes), strict=True))
     add((unwrapped(name), stored) for name, stored in remaining.items())
     _undo_exchanges(result, family, shapes)
+    for path in family.renumbered:
+        result = _renumbered(result, path)
+    table, rows = result.get(_TOKEN_TABLE), shapes.get(_TOKEN_TABLE, (0,))[0]
+    if family.may_lack_unused_tokens and table is not None and 0 < rows - table.rows <= _MOST_UNUSED_TOKENS:
+        result[_TOKEN_TABLE] = table.select(torch.arange(rows).clamp(max=table.rows - 1))  # No token reads the copies.
     return result
+
+
+def _with_attention_split(tensors: Mapping[str, Stored], shapes: Shapes) -> dict[str, Stored]:
+    """llama.cpp may join a decoder's q, k and v, each in the row order that it has alone."""
+    split = dict(tensors)
+    for match in filter(None, map(_expression("blk.#.attn_qkv").fullmatch, tensors)):
+        targets = [f"layers.{match['index']}.self_attn.{part}_proj{match['suffix']}" for part in "qkv"]
+        names = [match[0].replace("qkv", part) for part in "qkv"]
+        split |= zip(names, _split(split.pop(match[0]), targets, shapes), strict=True)
+    return split
+
+
+def _less_one(stored: Stored) -> Stored:
+    return Stored("F32", stored.shape, lambda start, stop: stored.unpacked().read_rows(start, stop).float() - 1)
+
+
+def _renumbered(tensors: dict[str, Stored], path: str) -> dict[str, Stored]:
+    expression = re.compile(rf"(?<=^{re.escape(path)}\.)\d+")
+    numbers = sorted({int(match[0]) for match in map(expression.search, tensors) if match})
+    return {expression.sub(lambda m: str(numbers.index(int(m[0]))), name): each for name, each in tensors.items()}
 
 
 def _undo_exchanges(tensors: dict[str, Stored], family: Family, shapes: Shapes) -> None:

@@ -70,7 +70,7 @@ def add_quantization(parser: argparse.ArgumentParser, several: bool = False) -> 
     group.add_argument(
         "--quantization",
         metavar="SPEC",
-        help="auto, int8, fp8, gguf (with --gguf-model), a GGUF type such as Q4_K_M, or JSON",
+        help="auto, int8, fp8, gguf (with --gguf-model), a GGUF type such as Q4_K_M, a file, or JSON",
         **arity,
     )
     group.add_argument(

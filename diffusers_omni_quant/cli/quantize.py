@@ -1,4 +1,4 @@
-"""Save a quantized pipeline folder, or export the transformer as a GGUF file.
+"""Save a quantized pipeline folder, or export the transformer as one GGUF or safetensors file.
 
 omni-quant quantize black-forest-labs/FLUX.2-dev --quantization fp8 --out flux2-fp8
 omni-quant quantize ./my-finetune --quantization Q4_K_M --out my-finetune-Q4_K_M.gguf
@@ -10,12 +10,14 @@ import re
 import shutil
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
+from typing import Any
 
 from .. import sources
 from ..errors import InputError
-from ..export import export_gguf
+from ..export import export_gguf, export_safetensors
 from ..hosts.saving import staging_saves
-from ..planning.spec import Spec
+from ..planning.configs import FP8Config, INT8Config
+from ..planning.spec import Spec, pipeline_config
 from ..quality.pipelines import load_pipeline
 from ..sizes import size_text
 from ..staging import clear_abandoned
@@ -41,7 +43,7 @@ pipe = DiffusionPipeline.from_pretrained("path/to/this/folder", dtype=torch.bflo
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=flags.MODEL_HELP)
-    flags.add_out(parser, "PATH", "a new folder, or a file whose name ends in .gguf")
+    flags.add_out(parser, "PATH", "a new folder, or a file whose name ends in .gguf or .safetensors")
     flags.add_quantization(parser)
 
 
@@ -52,6 +54,16 @@ def _export_file(model: str, spec: Spec, out: Path, overwrite: bool) -> int:
         )
     check_writable(out, overwrite)
     export_gguf(model, out, quant_type=spec, overwrite=overwrite)
+    return out.stat().st_size
+
+
+def _export_for_comfy(model: str, spec: Spec, out: Path, overwrite: bool) -> int:
+    settings = pipeline_config(spec)
+    config: Any = settings.quant_mapping.get("transformer") or settings.default
+    if type(config) not in (FP8Config, INT8Config) or config.source is not None:
+        raise InputError("A .safetensors file takes --quantization int8 or fp8. For other settings, name a folder.")
+    check_writable(out, overwrite)
+    export_safetensors(model, out, config, overwrite)
     return out.stat().st_size
 
 
@@ -82,6 +94,8 @@ def run(options: Namespace) -> int:
         raise InputError("Give a setting, such as --quantization fp8 or --quantization Q4_K_M.")
     if options.out.suffix.lower() == ".gguf":
         size = _export_file(options.model, spec, options.out, options.overwrite)
+    elif options.out.suffix.lower() == ".safetensors":
+        size = _export_for_comfy(options.model, spec, options.out, options.overwrite)
     else:
         size = _save_folder(options.model, spec, options.out)
     show(options, {"path": str(options.out), "bytes": size}, f"Wrote {options.out} ({size_text(size)})")

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Literal, TypeVar
 
 Key = TypeVar("Key", bound=Sequence[str])
-Layout = Literal["rows", "swapped_halves", "interleaved_heads", "frames"]
+Layout = Literal["rows", "swapped_halves", "interleaved_heads", "frames", "plus_one"]
 
 _WRAPPERS = re.compile(r"^((model|language_model)\.)+")
 
@@ -23,7 +23,8 @@ class Rule:
     """A module's or tensor's name in published files, and its name in the model. `#` is a block index.
 
     Several targets split the rows of one source; several sources are joined. `layout` says how the file differs:
-    its two halves are swapped, each head's rows are interleaved, or it has one tensor per frame of a 3-D kernel.
+    its two halves are swapped, each head's rows are interleaved, it has one tensor per frame of a 3-D kernel, or its
+    values are greater by one.
     """
 
     sources: tuple[str, ...]
@@ -66,6 +67,8 @@ class Family:
     """Patterns of model tensors that files store in another shape of the same size."""
     exchanged: tuple[tuple[str, str], ...] = ()
     """Pairs of model modules whose names some files have the wrong way round."""
+    renumbered: tuple[str, ...] = ()
+    """Lists of modules that files number with gaps."""
     widths: tuple[str, Mapping[int, str]] | None = None
     """A model tensor, and the release that each of its row counts belongs to."""
     overflows_float16: bool = False
@@ -78,5 +81,6 @@ class Family:
     """The modules that read images."""
     has_mmproj: bool = False
     may_lack_last_layers: bool = False
+    may_lack_unused_tokens: bool = False
     last_state_read: Mapping[str, int] = field(default_factory=dict)
     """The deepest hidden state that pipelines read, by the start of their class name; "" stands for any other."""

@@ -17,7 +17,7 @@ class Payload(NamedTuple):
     qweight: torch.Tensor
     """uint8 `[rows, row_bytes]`."""
     scale: torch.Tensor | None = None
-    """float32 `[rows]`: the scale of each row of the 8-bit operand that `qweight` is, or decodes to."""
+    """float32 `[rows]`: the format's own scale for each row, or else that of the 8-bit operand that it decodes to."""
 
 
 class Format:

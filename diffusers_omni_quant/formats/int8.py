@@ -10,12 +10,24 @@ from ..kernels.rows import RowCode
 from .eight_bit import EightBit
 from .format import Payload
 
+ROTATIONS = (None, 64, 16, 4, 1)  # None is the one that this package gives a width. Files may have the others.
+
+
+def rotation_suffix(columns: int, rotation: int) -> str:
+    return "" if rotation == group_for(columns) else f"_R{rotation}"
+
 
 class INT8(EightBit):
-    name = "INT8"
+    def __init__(self, rotation: int | None) -> None:
+        self.name, self._rotation = "INT8" if rotation is None else f"INT8_R{rotation}", rotation
+
+    def row_bytes(self, columns: int) -> int:
+        if columns % (self._rotation or 1):
+            raise ValueError(f"a rotation of {self._rotation} columns does not divide {columns}")
+        return columns
 
     def own_code(self, columns: int) -> RowCode:
-        return RowCode(torch.int8, group_for(columns))
+        return RowCode(torch.int8, self._rotation or group_for(columns))
 
     def _codes_and_scales(self, payload: Payload) -> tuple[torch.Tensor, torch.Tensor]:
         assert payload.scale is not None
@@ -38,4 +50,4 @@ class INT8(EightBit):
         return out.view(batch, tokens, -1)
 
 
-FORMATS = (INT8(),)
+FORMATS = tuple(map(INT8, ROTATIONS))

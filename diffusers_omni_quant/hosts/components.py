@@ -79,7 +79,7 @@ def _is_default(name: str, model_class: type) -> bool:
     return reads_text or is_denoiser(name, model_class)
 
 
-def _named_and_default(settings: Any) -> tuple[dict[str, Any], BaseConfig | None]:
+def named_and_default(settings: Any) -> tuple[dict[str, Any], BaseConfig | None]:
     """A component that is to be left alone is named with None."""
     if not settings.quant_backend:
         named = dict.fromkeys(getattr(settings, "left_alone", ())) | dict(settings.quant_mapping or {})
@@ -92,7 +92,7 @@ def _named_and_default(settings: Any) -> tuple[dict[str, Any], BaseConfig | None
 
 def assign(settings: Any, classes: Mapping[str, type], passed: Collection[str] = ()) -> dict[str, BaseConfig]:
     """Our config for each component that gets one. `passed` are the components that the user gave ready-made."""
-    named, default = _named_and_default(settings)
+    named, default = named_and_default(settings)
     for name, config in named.items():
         if name not in classes:
             raise InputError(f"The pipeline has no model named {name!r}. {suggest(name, classes)}")
@@ -110,7 +110,7 @@ def assign(settings: Any, classes: Mapping[str, type], passed: Collection[str] =
 
 def explain_dense(settings: Any, models: Mapping[str, Any], skipped: Mapping[str, str]) -> None:
     """Tell of each component that stays dense where the user may have expected otherwise, now and in `report()`."""
-    named, default = _named_and_default(settings)
+    named, default = named_and_default(settings)
     has_denoiser = any(name in models and is_denoiser(name, type(models[name])) for name in named if named[name])
     for name, model in models.items():
         if name in named or config_of(model) is not None:
@@ -161,7 +161,7 @@ def plan_loads(
     Also gives the components that a default covers but that have nothing to quantize, each with the reason.
     """
     built = {name: build(classes[name], places[name], config) for name, config in configs.items()}
-    narrowed = _share_out_patterns(configs, {name: blueprint for name, (blueprint, _) in built.items()})
+    narrowed = share_out_patterns(configs, {name: blueprint for name, (blueprint, _) in built.items()})
     autos = {name: (config, built[name][0]) for name, config in narrowed.items() if isinstance(config, AutoConfig)}
     loads: dict[str, Load] = {}
     skipped = {}
@@ -175,14 +175,12 @@ def plan_loads(
             loads[name] = Load(narrowed[name], *built[name], pipeline)
         except NothingToQuantizeError as error:
             skipped[name] = error.reasons
-            if name in _named_and_default(settings)[0] or len(skipped) == len(configs):
+            if name in named_and_default(settings)[0] or len(skipped) == len(configs):
                 raise
     return loads, skipped
 
 
-def _share_out_patterns(
-    configs: Mapping[str, BaseConfig], blueprints: Mapping[str, Blueprint]
-) -> dict[str, BaseConfig]:
+def share_out_patterns(configs: Mapping[str, BaseConfig], blueprints: Mapping[str, Blueprint]) -> dict[str, BaseConfig]:
     """Give each component those patterns of a shared config that are meant for it."""
     narrowed = {}
     for name, config in configs.items():

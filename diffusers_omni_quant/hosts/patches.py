@@ -23,7 +23,7 @@ from ..private import private
 from . import calls, compiling, lora, placing, saving
 from .components import is_ours
 from .diffusers import models as diffusers_models
-from .diffusers import modular, offloading, pipelines
+from .diffusers import modular, offloading, pipelines, single_file
 from .diffusers.quantizer import OmniDiffusersQuantizer
 from .models import quantized_models
 from .transformers import models as transformers_models
@@ -76,6 +76,17 @@ def _load_pipeline(original: Callable[..., Any], cls: type, /, *args: Any, **kwa
         return original(cls, *args, **kwargs)
     (location,) = args or [kwargs.pop("pretrained_model_name_or_path")]
     return pipelines.load(original, cls, location, kwargs.pop("quantization_config", None), **kwargs)
+
+
+def _from_single_file(original: Callable[..., Any], cls: type, /, *args: Any, **kwargs: Any) -> Any:
+    config: Any = kwargs.get("quantization_config")
+    if not (isinstance(config, BaseConfig) or is_ours(config)):
+        return original(cls, *args, **kwargs)
+    (file,) = args or [kwargs.pop(key) for key in list(kwargs) if key.startswith("pretrained_model_link_or_path")]
+    if issubclass(cls, diffusers.DiffusionPipeline):
+        raise single_file.pipeline_refusal(cls, file)
+    _is_model_config(kwargs.pop("quantization_config"))
+    return single_file.load_model(cls, file, config, **kwargs)
 
 
 def _load_components(original: Callable[..., Any], pipeline: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -146,6 +157,8 @@ def install() -> None:
     _wrap(diffusers.ModelMixin, "from_pretrained", _loading_with(diffusers_models.load))
     _wrap(transformers.PreTrainedModel, "from_pretrained", _loading_with(transformers_models.load))
     _wrap(diffusers.DiffusionPipeline, "from_pretrained", _load_pipeline)
+    for mixin in ("FromOriginalModelMixin", "FromSingleFileMixin"):
+        _wrap(private("diffusers.loaders", mixin, "from_single_file"), "from_single_file", _from_single_file)
     modular_pipeline = private(diffusers, "ModularPipeline", "modular pipelines")
     _wrap(modular_pipeline, "from_pretrained", _keep_for_load_components)
     _wrap(modular_pipeline, "load_components", _load_components)

@@ -56,16 +56,24 @@ class SharedQuantizer:
         else:
             load = request.load or Load(config, blueprint_of(model), request.weights, request.pipeline)
             self.quantization_config, blueprint, entries = load.config, load.blueprint, load.suppliers()
-        warn_of_risks(blueprint)
-        for module in model.modules():
-            if hasattr(module, "fuse_projections") and packed_layers(module):
-                module.fuse_projections = JoinProjections(module)
-        if config.fused:
-            fuse_blocks(model)
+        self._equip(blueprint, model)
         if request.watch is None:
             return entries
         before = request.watch(model)
         return {name: functools.partial(_announced, before, name, supply) for name, supply in entries.items()}
+
+    def _equip(self, blueprint: Blueprint, model: Any) -> None:
+        warn_of_risks(blueprint)
+        for module in model.modules():
+            if hasattr(module, "fuse_projections") and packed_layers(module):
+                module.fuse_projections = JoinProjections(module)
+        if self.quantization_config.fused:
+            fuse_blocks(model)
+
+    def adopt(self, blueprint: Blueprint) -> None:
+        """Take on a model that was quantized after its load."""
+        self._equip(blueprint, blueprint.model)
+        self.finish(blueprint.model)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A process that unpickles a quantized model has loaded none."""
@@ -75,9 +83,8 @@ class SharedQuantizer:
     def require_plan_if_saved(self) -> None:
         if self.pre_quantized and self.quantization_config.plan is None:
             raise InputError(
-                f"{type(self.quantization_config).__name__} works with from_pretrained, not from_single_file. Name the "
-                'file in the config, as in Model.from_pretrained(base, subfolder="transformer", '
-                "quantization_config=GGUFConfig(file))."
+                f"This {type(self.quantization_config).__name__} has no plan, so it describes no saved model. "
+                "Give it to from_pretrained as quantization_config, with the unquantized checkpoint."
             )
 
     def finish(self, model: Any) -> None:

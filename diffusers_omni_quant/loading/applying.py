@@ -14,7 +14,7 @@ from torch import nn
 
 from ..checkpoints.stored import Stored
 from ..errors import InputError
-from ..layers import Absent, PackedWeight, QuantizedEmbedding, QuantizedLinear, hollow_out, packed_layers
+from ..layers import Absent, PackedWeight, QuantizedEmbedding, QuantizedLinear, hollow_out
 from ..planning.blueprint import Blueprint
 from ..planning.patterns import matches_any
 from ..planning.plan import Plan
@@ -50,10 +50,9 @@ def note_origin(layer: PackedWeight, stored: Stored) -> None:
 
 
 def suppliers(
-    model: nn.Module, tensors: Mapping[str, Stored], ties: Mapping[str, str], file: str
+    layers: Mapping[str, PackedWeight], tensors: Mapping[str, Stored], ties: Mapping[str, str], file: str
 ) -> dict[str, Supplier]:
     """For each entry of the planned model's state dict, a function that makes it from the checkpoint's `tensors`."""
-    layers = packed_layers(model)
     qweights: dict[str, torch.Tensor] = {}
     scales: dict[str, torch.Tensor] = {}
 

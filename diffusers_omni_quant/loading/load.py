@@ -8,11 +8,20 @@ from ..errors import InputError
 from ..layers import packed_layers
 from ..planning.absences import lacking, trimmed
 from ..planning.blueprint import Blueprint
-from ..planning.configs import BaseConfig, GGUFConfig
+from ..planning.configs import GGUF_SUFFIX, BaseConfig, GGUFConfig
 from ..planning.matching import check_settings, checked, renamed
 from ..planning.planner import check_config, plan_from_file, plan_online
 from .applying import Supplier, apply_plan, note_origin, suppliers
 from .opening import Weights
+
+
+def _quantizes(config: BaseConfig, file: str) -> bool:
+    """Whether a file that packs no layer is quantized. A GGUF file may be all BF16 and still be what the user wants."""
+    if not isinstance(config, GGUFConfig) or config.quant_type is not None:
+        return True
+    if config.suffix != GGUF_SUFFIX:
+        raise InputError(f"{file} is not quantized. Add the type to quantize it to, such as quant_type='Q4_K_M'.")
+    return False
 
 
 class Load:
@@ -28,14 +37,16 @@ class Load:
             self.plan = plan_online(config, blueprint, absent)
         else:
             file = renamed(weights.checkpoint, blueprint)
-            absent = lacking(blueprint, file.tensors, config.to_dict()[config.references[0]]) | absent
+            absent = lacking(blueprint, file.tensors, config.file_name()) | absent
             blueprint.untie_stored(file.tensors)
             self._from_file = checked(file, blueprint, absent, allow_surplus=False)
             check_settings(weights.checkpoint, blueprint)
-            # A GGUF file may be all BF16 and still be what the user wants.
-            if not isinstance(config, GGUFConfig) and not any(stored.packed for stored in self._from_file.values()):
-                raise InputError(f"{file.name} holds no FP8 weights. To quantize at load, leave out fp8_model.")
-            self.plan = plan_from_file(config, blueprint, absent, self._from_file)
+            formats = {stored.format for stored in self._from_file.values() if stored.packed}
+            config = config.for_formats(formats)
+            if formats or not _quantizes(config, file.name):
+                self.plan = plan_from_file(config, blueprint, absent, self._from_file)
+            else:
+                self.plan = plan_online(config, blueprint, absent)
         self.config = config.with_plan(self.plan)
         apply_plan(blueprint, self.plan)
         for name, layer in packed_layers(blueprint.model).items():
@@ -56,9 +67,10 @@ class Load:
             if stored is not None and stored.format not in ggml.FLOAT_TYPES:
                 raise InputError(
                     f"{checkpoint.name} is already quantized: {name} is {stored.format}. "
-                    "Name an FP8 file with FP8Config(fp8_model=...), or start from the unquantized checkpoint."
+                    "Name a quantized file with the config's weights=, or start from the unquantized checkpoint."
                 )
         return tensors
 
     def suppliers(self) -> dict[str, Supplier]:
-        return suppliers(self.blueprint.model, self.tensors(), self.blueprint.ties, self.weights.checkpoint.name)
+        layers = packed_layers(self.blueprint.model)
+        return suppliers(layers, self.tensors(), self.blueprint.ties, self.weights.checkpoint.name)

@@ -3,16 +3,26 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from .. import sources
-from ..checkpoints.files import open_gguf, open_safetensors, open_shards
-from ..checkpoints.scaled_fp8 import fp8_tensors
-from ..checkpoints.stored import Checkpoint
+from ..checkpoints.files import (
+    encoders_in,
+    model_prefix,
+    open_gguf,
+    open_safetensors,
+    open_shards,
+    under,
+    without_prefix,
+)
+from ..checkpoints.published import published_tensors
+from ..checkpoints.stored import Checkpoint, Stored
 from ..errors import InputError
 from ..families import Family
-from ..planning.configs import BaseConfig, GGUFConfig
+from ..planning.configs import GGUF_SUFFIX, BaseConfig
+
+Likeness = Callable[[Mapping[str, Stored]], int]
 
 _HUB_OPTIONS = ("token", "cache_dir", "local_files_only", "force_download")
 
@@ -37,26 +47,36 @@ def refuse_if_quantized(existing: Any, location: Any) -> None:
         )
 
 
-def open_file(files: list[sources.File], suffix: str) -> Checkpoint:
-    """A published file, by its header. One on the Hub is not downloaded yet."""
-    if suffix == GGUFConfig.suffix:
+def open_file(files: list[sources.File], suffix: str, likeness: Likeness | None = None) -> Checkpoint:
+    """A published file, by its header. One on the Hub is not downloaded yet.
+
+    Of an all-in-one file it gives the diffusion model or, with `likeness`, the text encoder that scores highest.
+    """
+    if suffix == GGUF_SUFFIX:
         return open_gguf(files)
     checkpoint = open_safetensors(files[0])
-    checkpoint.tensors = fp8_tensors(checkpoint.tensors, checkpoint.metadata, checkpoint.name)
+    tensors = checkpoint.tensors
+    prefix = model_prefix(tensors)
+    if likeness is not None and (encoders := encoders_in(tensors)):
+        prefix = max(encoders, key=lambda each: likeness(without_prefix(each, tensors)))
+    own = published_tensors(under(prefix, tensors), checkpoint.metadata, checkpoint.name)
+    checkpoint.tensors = without_prefix(prefix, own)
     return checkpoint
 
 
-def _open_named(config: BaseConfig, family: Family, options: sources.HubOptions) -> Checkpoint:
+def _open_named(
+    config: BaseConfig, family: Family, options: sources.HubOptions, likeness: Likeness | None
+) -> Checkpoint:
     """The base repository's revision does not apply to a named file."""
     assert config.source is not None
     mmproj = getattr(config, "mmproj", None)
     if mmproj is not None and not family.has_mmproj:
         raise InputError(f"mmproj names {mmproj}, but a {family.name} model takes no mmproj file.")
     files = sources.locate(config.source, config.suffix, options)
-    checkpoint, projector = open_file(files, config.suffix), None
+    checkpoint, projector = open_file(files, config.suffix, likeness), None
     if mmproj is not None:
-        projector = sources.locate(mmproj, config.suffix, options, mmproj=True)
-    elif family.has_mmproj and isinstance(config, GGUFConfig) and not config.trim:
+        projector = sources.locate(mmproj, GGUF_SUFFIX, options, mmproj=True)
+    elif family.has_mmproj and config.suffix == GGUF_SUFFIX and not config.trim:
         projector = sources.projector_beside(files[0])
     if projector is not None:
         vision = open_gguf(projector)
@@ -78,7 +98,9 @@ class Weights:
         location: Any,
         names: sources.WeightNames,
         kwargs: Mapping[str, Any],
+        likeness: Likeness | None = None,
     ) -> None:
+        self._likeness = likeness
         self._named = None if config is None or config.source is None else config
         self._family, self._location, self._names, self._kwargs = family, location, names, dict(kwargs)
 
@@ -90,7 +112,7 @@ class Weights:
     @functools.cached_property
     def checkpoint(self) -> Checkpoint:
         if self._named is not None:
-            return _open_named(self._named, self._family, hub_options(self._kwargs))
+            return _open_named(self._named, self._family, hub_options(self._kwargs), self._likeness)
         return open_shards(self._own.files())
 
     def tensor_names(self) -> Collection[str]:

@@ -6,6 +6,7 @@ import copy
 import inspect
 import json
 import os
+import re
 from collections.abc import Collection, Iterable, Mapping
 from enum import StrEnum
 from pathlib import PureWindowsPath
@@ -22,10 +23,11 @@ from .patterns import suggest, user_pattern_matches
 from .plan import Plan
 
 FORMAT_VERSION = 2
+GGUF_SUFFIX, SAFETENSORS_SUFFIX = ".gguf", ".safetensors"
 QUANT_TYPES = (*ggml.ENCODABLE, *ggml.RECIPES)
 
 # Version 1's reader refuses these, so they are saved only where they are used.
-_SINCE_VERSION_2 = ("modules_to_convert",)
+_SINCE_VERSION_2 = ("modules_to_convert", "weights")
 
 Patterns = str | Iterable[str] | None
 Reference = str | os.PathLike[str]
@@ -61,6 +63,18 @@ def _reference(argument: str, given: Reference | None) -> str | None:
     return None if given is None else os.fspath(given)
 
 
+def _last_part(reference: str) -> str:
+    return PureWindowsPath(reference.partition("?")[0]).name or "."
+
+
+def suffix_of(reference: str) -> str | None:
+    """The kind of file that a reference shows that it names: by its end, or by a GGUF type after a colon."""
+    name = reference.partition("?")[0].lower()
+    if re.search(r"\.gguf$|:(ud-)?[it]?q\d\w*$", name):
+        return GGUF_SUFFIX
+    return SAFETENSORS_SUFFIX if name.endswith((SAFETENSORS_SUFFIX, ".sft")) else None
+
+
 def _switch(argument: str, given: bool) -> bool:
     if not isinstance(given, bool):
         raise InputError(f"{argument} is True or False, not {given!r}.")
@@ -68,13 +82,20 @@ def _switch(argument: str, given: bool) -> bool:
 
 
 class BaseConfig(QuantizationConfigMixin, TransformersConfigMixin):
-    references: ClassVar[tuple[str, ...]] = ()
-    """The arguments that name files. The first names the weights."""
-    suffix: ClassVar[str] = ".safetensors"
+    references: ClassVar[tuple[str, ...]] = ("weights",)
+    """The arguments that name files. All but `mmproj` are names for one thing."""
     packs_modulation: ClassVar[bool] = False
 
-    def __init__(self, method: Method, excluded: Patterns, converted: Patterns, fused: bool, trim: bool) -> None:
-        self.quant_method = method
+    def __init__(
+        self,
+        method: Method,
+        weights: Reference | None,
+        excluded: Patterns,
+        converted: Patterns,
+        fused: bool,
+        trim: bool,
+    ) -> None:
+        self.quant_method, self.weights = method, _reference("weights", weights)
         self.modules_to_not_convert, self.modules_to_convert = _patterns(excluded), _patterns(converted)
         self.fused = _switch("fused", fused)
         self.trim = _switch("trim", trim)
@@ -83,7 +104,22 @@ class BaseConfig(QuantizationConfigMixin, TransformersConfigMixin):
     @property
     def source(self) -> str | None:
         """The file to load in place of the component's own checkpoint."""
-        return getattr(self, self.references[0]) if self.references else None
+        return self.weights or getattr(self, self.references[0])
+
+    @property
+    def suffix(self) -> str:
+        """The kind of file that `source` names. Where the reference does not show it, the config's own kind."""
+        own = GGUF_SUFFIX if self.quant_method == Method.GGUF else SAFETENSORS_SUFFIX
+        return own if self.weights is None else suffix_of(self.weights) or own
+
+    def _take_old_name(self, argument: str, given: Reference | None) -> str | None:
+        if given is not None and self.weights is not None:
+            raise InputError(f"weights and {argument} both name a file. Give one of them.")
+        return _reference(argument, given)
+
+    def for_formats(self, formats: Collection[str]) -> BaseConfig:
+        """The config to use, given the packed formats of its file."""
+        return self
 
     @property
     def product(self) -> str:
@@ -123,7 +159,7 @@ class BaseConfig(QuantizationConfigMixin, TransformersConfigMixin):
         # This is saved, and sent to the Hub in the user agent, so only a reference's last part goes in.
         for argument in self.references:
             if data.get(argument) is not None:
-                data[argument] = PureWindowsPath(data[argument].partition("?")[0]).name or "."
+                data[argument] = _last_part(data[argument])
         return data | {"quant_method": self.quant_method.value, "format_version": version}
 
     def to_diff_dict(self) -> dict[str, Any]:
@@ -152,6 +188,9 @@ class BaseConfig(QuantizationConfigMixin, TransformersConfigMixin):
         unused = config.update(**kwargs)
         return (config, unused) if return_unused_kwargs else config
 
+    def file_name(self) -> str:
+        return _last_part(self.source or "")
+
     def __eq__(self, other: object) -> bool:
         return type(other) is type(self) and vars(other) == vars(self)
 
@@ -178,13 +217,15 @@ class FP8Config(_EightBitConfig):
     Args:
         modules_to_not_convert: Layer patterns to leave unquantized, besides the model's sensitive layers.
         activation_scheme: "dynamic" quantizes activations per token where there are FP8 units; "none" never does.
-        fp8_model: An FP8 safetensors file to load in place of the component's checkpoint: a path or Hub reference.
+        weights: A file to load in place of the component's checkpoint: a path or Hub reference. The layers that it
+            packs stay as they are stored. If it packs none, it is quantized as it loads.
+        fp8_model: Another name for `weights`, for a safetensors file.
         modules_to_convert: Patterns of sensitive layers and token tables to pack too. They stay weight-only.
         fused: Whether to run fused blocks where the model has them.
         trim: Skip the parts of a text encoder that plain text-to-image never reads.
     """
 
-    references = ("fp8_model",)
+    references = ("fp8_model", "weights")
     format = "FP8"
 
     def __init__(
@@ -192,14 +233,15 @@ class FP8Config(_EightBitConfig):
         modules_to_not_convert: Patterns = None,
         activation_scheme: str = "dynamic",
         *,
+        weights: Reference | None = None,
         fp8_model: Reference | None = None,
         modules_to_convert: Patterns = None,
         fused: bool = True,
         trim: bool = False,
     ) -> None:
-        super().__init__(Method.FP8, modules_to_not_convert, modules_to_convert, fused, trim)
+        super().__init__(Method.FP8, weights, modules_to_not_convert, modules_to_convert, fused, trim)
         self.activation_scheme = one_of("activation_scheme", activation_scheme, ("dynamic", "none"))
-        self.fp8_model = _reference("fp8_model", fp8_model)
+        self.fp8_model = self._take_old_name("fp8_model", fp8_model)
 
 
 class INT8Config(_EightBitConfig):
@@ -217,12 +259,20 @@ class INT8Config(_EightBitConfig):
         modules_to_not_convert: Patterns = None,
         activation_scheme: str = "dynamic",
         *,
+        weights: Reference | None = None,
         modules_to_convert: Patterns = None,
         fused: bool = True,
         trim: bool = False,
     ) -> None:
-        super().__init__(Method.INT8, modules_to_not_convert, modules_to_convert, fused, trim)
+        super().__init__(Method.INT8, weights, modules_to_not_convert, modules_to_convert, fused, trim)
         self.activation_scheme = one_of("activation_scheme", activation_scheme, ("dynamic", "none"))
+
+
+class FileConfig(INT8Config):
+    """Stands for a bare reference to a safetensors file, until the file's header is read."""
+
+    def for_formats(self, formats: Collection[str]) -> BaseConfig:
+        return (FP8Config if set(formats) == {"FP8"} else INT8Config)(weights=self.weights)
 
 
 class AutoConfig(INT8Config):
@@ -244,6 +294,7 @@ class GGUFConfig(BaseConfig):
 
     Args:
         gguf_model: The file to load: a path, a folder, `owner/repo/file.gguf`, `owner/repo:Q4_K_M` or a Hub URL.
+        weights: The same for any single file. With `quant_type`, one that packs no layer is quantized as it loads.
         mmproj: Qwen2.5-VL's vision file, if it is not the one beside `gguf_model`.
         quant_type: In place of a file, the type or recipe to quantize the component's checkpoint to.
         compute: "exact" multiplies by the decoded weights. "int8" and "fp8" round them and the activations.
@@ -254,13 +305,13 @@ class GGUFConfig(BaseConfig):
         trim: Skip the parts of a text encoder that plain text-to-image never reads.
     """
 
-    references = ("gguf_model", "mmproj")
-    suffix = ".gguf"
+    references = ("gguf_model", "weights", "mmproj")
 
     def __init__(
         self,
         gguf_model: Reference | None = None,
         *,
+        weights: Reference | None = None,
         mmproj: Reference | None = None,
         quant_type: str | None = None,
         compute: str = "exact",
@@ -270,14 +321,14 @@ class GGUFConfig(BaseConfig):
         fused: bool = True,
         trim: bool = False,
     ) -> None:
-        super().__init__(Method.GGUF, modules_to_not_convert, modules_to_convert, fused, trim)
-        if (gguf_model is None) == (quant_type is None):
+        super().__init__(Method.GGUF, weights, modules_to_not_convert, modules_to_convert, fused, trim)
+        if weights is None and (gguf_model is None) == (quant_type is None):
             raise InputError("GGUFConfig takes either gguf_model, a file to load, or quant_type, to quantize at load.")
-        if mmproj is not None and (gguf_model is None or trim):
+        if mmproj is not None and ((gguf_model or weights) is None or trim):
             raise InputError("mmproj goes with gguf_model, and not with trim=True, which leaves the vision tower out.")
         if layer_types and (quant_type is None or not isinstance(layer_types, Mapping)):
             raise InputError("layer_types maps layer patterns to types, and goes with quant_type.")
-        self.gguf_model, self.mmproj = _reference("gguf_model", gguf_model), _reference("mmproj", mmproj)
+        self.gguf_model, self.mmproj = self._take_old_name("gguf_model", gguf_model), _reference("mmproj", mmproj)
         self.quant_type = None if quant_type is None else one_of("quant_type", quant_type, QUANT_TYPES)
         self.compute = one_of("compute", compute, ("exact", "fp8", "int8"))
         types = layer_types or {}

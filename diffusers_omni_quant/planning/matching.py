@@ -6,7 +6,7 @@ import math
 import warnings
 from collections.abc import Collection, Mapping
 
-from ..checkpoints.converters import convert_rows
+from ..checkpoints.converters import convert
 from ..checkpoints.renaming import to_model_names
 from ..checkpoints.stored import Checkpoint, Stored
 from ..errors import InputError, printable
@@ -31,7 +31,7 @@ def renamed(file: Checkpoint, blueprint: Blueprint) -> Checkpoint:
     tensors = {name: stored for name, stored in file.tensors.items() if name not in family.flags}
     if blueprint.converter and not family.markers and not tensors.keys() >= blueprint.shapes.keys():
         try:
-            tensors = convert_rows(tensors, blueprint.converter)
+            tensors = convert(tensors, blueprint.converter, blueprint.shapes)
         except ValueError as error:
             raise InputError(
                 f"{file.name} does not use the names of {model_name}, and {error}. "
@@ -66,6 +66,12 @@ def checked(file: Checkpoint, blueprint: Blueprint, absent: Collection[str], all
             raise mismatch(f"{name} is {tensors[name].shape} in the file and {shape} in the model")
     missing = needed.keys() - tensors.keys()
     surplus = set() if allow_surplus else tensors.keys() - blueprint.shapes.keys()
+    if surplus and 2 * len(missing) > len(needed):
+        raise InputError(
+            f"{file.name} names its tensors in a layout that this package does not know for {model_name}: it has "
+            f"{abridged(surplus)}, where the model has {abridged(missing)}. If it is this model's file, quantize the "
+            "model's own checkpoint at load instead."
+        )
     if missing or surplus:
         problems = [
             f"it {verb} {abridged(names)}" for verb, names in (("lacks", missing), ("also has", surplus)) if names

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import os
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
@@ -10,7 +11,17 @@ from diffusers import PipelineQuantizationConfig
 
 from ..errors import InputError
 from ..strict_json import parse_json
-from .configs import CONFIGS, QUANT_TYPES, AutoConfig, BaseConfig, GGUFConfig, one_of
+from .configs import (
+    CONFIGS,
+    QUANT_TYPES,
+    SAFETENSORS_SUFFIX,
+    AutoConfig,
+    BaseConfig,
+    FileConfig,
+    GGUFConfig,
+    one_of,
+    suffix_of,
+)
 from .patterns import suggest
 
 _METHODS = {method.removeprefix("omni_"): kind for method, kind in CONFIGS.items()} | {"auto": AutoConfig}
@@ -40,7 +51,8 @@ def pipeline_config(spec: str | Mapping[str, Any] | BaseConfig) -> PipelineQuant
     """A `PipelineQuantizationConfig` from a method, a dict or JSON text, in any letter case.
 
     `"int8"`, `"fp8"`, `"Q4_K_M"` and `{"method": "fp8", ...}` apply to every denoiser and text encoder, and a method
-    that names a file to the transformer. `{"text_encoder": "fp8", "transformer": None}` sets components one by one,
+    that names a file, or a bare reference to one, to the transformer.
+    `{"text_encoder": "fp8", "transformer": None}` sets components one by one,
     and its key `"default"` covers the other transformers and text encoders.
     """
     parsed: Any = spec
@@ -84,6 +96,9 @@ def _lower_keys(given: Mapping[str, Any]) -> dict[str, Any]:
 def component_config(given: Any) -> BaseConfig | None:
     if given is None or isinstance(given, BaseConfig):
         return given
+    if isinstance(given, os.PathLike) or (isinstance(given, str) and (suffix_of(given) or "/" in given)):
+        is_safetensors = suffix_of(os.fspath(given)) == SAFETENSORS_SUFFIX
+        return FileConfig(weights=given) if is_safetensors else GGUFConfig(given)
     if not isinstance(given, str | Mapping):
         raise InputError(f"Expected a quantization method such as 'fp8', a dict or None, not {given!r}.")
     settings = {"method": given} if isinstance(given, str) else _lower_keys(given)

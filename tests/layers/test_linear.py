@@ -15,7 +15,7 @@ from diffusers_omni_quant.layers import QuantizedEmbedding, QuantizedLinear
 from diffusers_omni_quant.loading.payload import make_payload
 from diffusers_omni_quant.products import PRODUCTS, Activations
 from tests.support.exact import relative_error
-from tests.support.formats import packed_sample
+from tests.support.formats import SAMPLED, packed_sample
 
 # A format and a product, with their error against the dense layer.
 ERROR = {
@@ -47,7 +47,7 @@ def quantized(dense, kind):
 
 
 @pytest.mark.parametrize("product", PRODUCTS)
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", SAMPLED)
 @torch.no_grad()
 def test_every_format_works_with_every_product(format, product):
     stored, weight = packed_sample(format, 32, 512)
@@ -59,7 +59,7 @@ def test_every_format_works_with_every_product(format, product):
     assert error > 1e-3 or product == "dense" or layer.product_obstacle(DEVICE)
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", SAMPLED)
 def test_every_format_holds_a_token_table(format):
     stored, weight = packed_sample(format, 32, 256)
     table, tokens = filled(QuantizedEmbedding(nn.Embedding(32, 256), format), stored), torch.randint(0, 32, (2, 5))

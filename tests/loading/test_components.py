@@ -142,12 +142,3 @@ def test_an_already_quantized_checkpoint_is_refused_unless_a_file_replaces_it(mi
     pipeline = load({"transformer": GGUFConfig(miniature_gguf)}, tmp_path)
     assert set(formats(pipeline.transformer).values()) == {"Q8_0"}
     assert set(formats(pipeline.text_encoder).values()) == {"FP8"}
-
-
-def test_from_single_file_points_to_from_pretrained(miniature_gguf):
-    with pytest.raises(ValueError, match="works with from_pretrained, not from_single_file"):
-        Flux2Transformer2DModel.from_single_file(
-            str(miniature_gguf),
-            config=str(miniature.PATH / "transformer"),
-            quantization_config=GGUFConfig(miniature_gguf),
-        )

@@ -92,12 +92,12 @@ def test_a_text_encoder(load):
 
 @pytest.mark.parametrize("kind", ["nvfp4", "mxfp8", "int8_tensorwise"])
 @pytest.mark.parametrize("declared_in", ["header", "tensor"])
-def test_a_declared_other_format_is_refused_by_name(kind, declared_in, flux2, load):
+def test_a_label_that_the_tensors_contradict_is_refused(kind, declared_in, flux2, load):
     tensors, metadata = fp8_tensors("flux2", flux2, "header")
     if declared_in == "header":
         metadata = {"_quantization_metadata": json.dumps({"layers": {QKV: {"format": kind}}})}
     else:
-        tensors[f"{QKV}.comfy_quant"] = json_tensor({"format": kind})
+        tensors[f"{QKV}.comfy_quant"], metadata = json_tensor({"format": kind}), None
     with pytest.raises(ValueError, match=rf"fp8\.safetensors stores {QKV} as {kind}"):
         load(flux2, tensors, metadata)
 
@@ -105,18 +105,16 @@ def test_a_declared_other_format_is_refused_by_name(kind, declared_in, flux2, lo
 @pytest.mark.parametrize(
     ("kind", "weight", "scale"),
     [
-        ("nvfp4", torch.uint8, torch.zeros(768, 16, dtype=torch.float8_e4m3fn)),
-        ("mxfp8", torch.float8_e4m3fn, torch.zeros(768, 8, dtype=torch.uint8)),
-        ("mxfp8", torch.float8_e4m3fn, torch.ones(768, 8).to(torch.float8_e8m0fnu)),
-        ("int8", torch.int8, torch.ones(768, 1)),
-        ("float8_e5m2", torch.float8_e5m2, torch.tensor(1.0)),
-        ("block-scaled", torch.float8_e4m3fn, torch.ones(6, 2)),
+        ("unlabelled U8", torch.uint8, torch.zeros(768, 16, dtype=torch.float8_e4m3fn)),
+        ("its weight_scale is U8", torch.float8_e4m3fn, torch.zeros(768, 8, dtype=torch.uint8)),
+        ("unlabelled I8", torch.int8, torch.ones(768, 1)),
+        ("its weight_scale is F32 of shape .6, 2", torch.float8_e4m3fn, torch.ones(6, 2)),
     ],
 )
-def test_an_undeclared_other_format_is_recognised(kind, weight, scale, flux2, load):
+def test_an_undeclared_other_format_is_refused(kind, weight, scale, flux2, load):
     tensors, _ = fp8_tensors("flux2", flux2, "header")
     tensors |= {f"{QKV}.weight": torch.zeros(768, 256, dtype=weight), f"{QKV}.weight_scale": scale}
-    with pytest.raises(ValueError, match=f"as {kind}"):
+    with pytest.raises(ValueError, match=kind):
         load(flux2, tensors)
 
 
@@ -126,8 +124,3 @@ def test_a_declared_layer_that_has_lost_its_scale_is_refused(form, flux2, load):
     del tensors[f"{QKV}.weight_scale"]
     with pytest.raises(ValueError, match=f"no scale for {QKV}"):
         load(flux2, tensors, metadata)
-
-
-def test_a_file_with_no_fp8_weights_is_refused(flux2, load):
-    with pytest.raises(ValueError, match="holds no FP8 weights"):
-        load(flux2, flux2.state_dict())

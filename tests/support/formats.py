@@ -2,12 +2,23 @@
 
 import torch
 
-from diffusers_omni_quant.checkpoints.stored import Stored
+from diffusers_omni_quant import ggml
+from diffusers_omni_quant.checkpoints.published import published_tensors
+from diffusers_omni_quant.checkpoints.stored import Stored, in_memory
+from tests.support.comfy import PUBLISHED, comfy_layer
 from tests.support.exact import rotate_exactly
 from tests.support.gguf_files import dequantize, random_blocks
 
+# The others differ from one of these only in their rotation or the type of their scales.
+SAMPLED = (*PUBLISHED, *ggml.FORMATS)
+
 
 def packed_sample(format, rows, columns):
+    if format in PUBLISHED and format not in ("FP8", "INT8"):
+        tensors, weight = comfy_layer(format, torch.randn(rows, columns) / 20)
+        stored = published_tensors({f"a.{name}": in_memory(tensor) for name, tensor in tensors.items()}, {}, "sample")
+        assert stored["a.weight"].format == format
+        return stored["a.weight"], weight.double()
     scales = None
     if format == "FP8":
         values, scales = (torch.randn(rows, columns) * 100).to(torch.float8_e4m3fn), torch.rand(rows) / 1e3 + 1e-4

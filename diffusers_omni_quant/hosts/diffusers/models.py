@@ -77,12 +77,15 @@ def _block_prefixes(model: Any) -> tuple[str, ...]:
     return tuple(f"{name}." for name in ([*blocks, *stacks] if blocks else lists))
 
 
-def _converter(model: Any) -> Callable[[dict[str, torch.Tensor]], Mapping[str, torch.Tensor]] | None:
+def single_file_entry(model_class: type) -> Mapping[str, Any]:
     known = (
         private("diffusers.loaders.single_file_model", "SINGLE_FILE_LOADABLE_CLASSES", "diffusers' converters") or {}
     )
-    entry = next((known[base.__name__] for base in type(model).__mro__ if base.__name__ in known), None)
-    if entry is None:
+    return next((known[base.__name__] for base in model_class.__mro__ if base.__name__ in known), {})
+
+
+def _converter(model: Any) -> Callable[[dict[str, torch.Tensor]], Mapping[str, torch.Tensor]] | None:
+    if not (entry := single_file_entry(type(model))):
         return None
     convert = entry["checkpoint_mapping_fn"]
     takes_config = any(

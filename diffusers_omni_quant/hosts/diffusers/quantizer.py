@@ -72,6 +72,10 @@ class OmniDiffusersQuantizer(SharedQuantizer, DiffusersQuantizer):
         self._pending = model, self.convert(model, blueprint_of, files)
         model.register_to_config(quantization_config=self.quantization_config)
 
+    def adopt(self, blueprint: Any) -> None:
+        blueprint.model.register_to_config(quantization_config=self.quantization_config)
+        super().adopt(blueprint)
+
     def maybe_update_state_dict(self, state_dict: dict[str, Any]) -> Mapping[str, torch.Tensor]:
         """In place of the first shard, the whole model; in place of the others, nothing."""
         pending, self._pending = self._pending, None

@@ -15,7 +15,7 @@ from torch import nn
 from transformers import GenerationConfig, PreTrainedConfig
 from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_NAME, WEIGHTS_NAME, cached_file
 
-from ...checkpoints.stored import PLAIN_TYPES, Checkpoint, in_memory
+from ...checkpoints.stored import PLAIN_TYPES, Checkpoint, Stored, in_memory
 from ...families import Family, family_named
 from ...loading.opening import Weights, hub_arguments, refuse_if_quantized
 from ...planning.blueprint import Blueprint
@@ -85,7 +85,13 @@ def _read_config(model_class: Any, location: Any, config: BaseConfig | None, kwa
 def _weights(model_config: Any, location: Any, config: BaseConfig | None, kwargs: Mapping[str, Any]) -> Weights:
     explicit = getattr(model_config, "transformers_weights", "") or ""
     names = WeightNames(explicit.removesuffix(".index.json") or SAFE_WEIGHTS_NAME, WEIGHTS_NAME, prefers_index=False)
-    return Weights(config, family_of(model_config), location, names, kwargs)
+    width = getattr(model_config.get_text_config(), "hidden_size", None)
+
+    def likeness(tensors: Mapping[str, Stored]) -> int:
+        """The encoders of one pipeline differ in width, which their norms show whatever the format."""
+        return sum(stored.shape == (width,) for stored in tensors.values())
+
+    return Weights(config, family_of(model_config), location, names, kwargs, likeness)
 
 
 def _dtype(model_config: Any, weights: Weights, *given: Any) -> torch.dtype:

@@ -57,6 +57,11 @@ class OmniTransformersQuantizer(SharedQuantizer, HfQuantizer):
             current_request().state_dict.update({name: _Deferred(supply) for name, supply in entries.items()})
         self._narrow_float32_lists(model)
 
+    def adopt(self, blueprint: Any) -> None:
+        blueprint.model.config.quantization_config = self.quantization_config
+        tie_packed(blueprint.model, ())
+        super().adopt(blueprint)
+
     def _narrow_float32_lists(self, model: Any) -> None:
         """transformers would cast everything below a module on these lists to float32, packed bytes too."""
         floats = [name for name, parameter in model.named_parameters() if parameter.is_floating_point()]

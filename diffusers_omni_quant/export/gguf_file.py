@@ -12,21 +12,19 @@ from typing import Any
 import diffusers
 import torch
 
-from . import ggml, sources
-from .checkpoints.renaming import file_groups, in_file_order
-from .checkpoints.stored import PLAIN_TYPES, Stored, in_memory, joined
-from .errors import InputError
-from .families import Family
-from .ggml.writer import check_vacant
-from .hosts.diffusers import models as diffusers_models
-from .layers import packed_layers
-from .loading.load import Load
-from .loading.payload import make_payload
-from .planning.configs import GGUFConfig
-from .planning.plan import Plan
-from .planning.planner import plan_online
-from .sources.stores import Repository
-from .strict_json import parse_json
+from .. import ggml
+from ..checkpoints.renaming import file_groups, in_file_order
+from ..checkpoints.stored import PLAIN_TYPES, Stored, in_memory, joined
+from ..errors import InputError
+from ..families import Family
+from ..ggml.writer import check_vacant
+from ..hosts.diffusers import models as diffusers_models
+from ..layers import packed_layers
+from ..loading.payload import make_payload
+from ..planning.configs import GGUFConfig
+from ..planning.plan import Plan
+from ..planning.planner import plan_online
+from .opening import finite, open_source, plan_of, warn_of_second_transformer
 
 _SMALL_TENSOR = 1024  # Readers expect float32 up to this many elements, and for all but weight matrices.
 _GGML_QUANTIZATION_VERSION = 2
@@ -50,6 +48,11 @@ def export_gguf(
     config = None if quant_type is None else GGUFConfig(quant_type=quant_type)
     model, tensors, types = _open(source, config) if isinstance(source, str | os.PathLike) else _loaded(source, config)
     family = diffusers_models.family_of(type(model))
+    if not family.architecture:
+        warnings.warn(
+            f"The file keeps the diffusers names of {family.name}. ComfyUI-GGUF does not know that architecture.",
+            stacklevel=2,
+        )
     pending = []
     for name, parts, rule in file_groups(list(tensors), family):
         if len({tensors[part].format for part in parts}) > 1:
@@ -58,7 +61,7 @@ def export_gguf(
             _pending(name, in_file_order(joined([tensors[part] for part in parts]), rule), types.get(parts[0]))
         )
     flags = (marker for marker, setting in family.flags.items() if model.config.get(setting))
-    pending += [ggml.PendingTensor(marker, "F32", (1,), lambda: torch.zeros(1)) for marker in flags]
+    pending += [ggml.PendingTensor(marker, "F32", (0,), lambda: torch.zeros(0)) for marker in flags]
     ggml.write_file(path, _metadata(family, pending, config and config.quant_type), pending, overwrite=overwrite)
     return path
 
@@ -84,7 +87,7 @@ def _pending(name: str, stored: Stored, ggml_type: str | None) -> ggml.PendingTe
         # A model that was loaded in float32 holds its file's BF16 tensors widened.
         narrow = stored.format == "F32" and torch.equal(values := stored.read(), values.bfloat16().float())
         kind = "BF16" if narrow else stored.format if stored.format in ggml.FLOAT_TYPES else "F32"
-    return ggml.PendingTensor(name, kind, stored.shape, functools.partial(_finite, name, stored, PLAIN_TYPES[kind]))
+    return ggml.PendingTensor(name, kind, stored.shape, functools.partial(finite, name, stored, PLAIN_TYPES[kind]))
 
 
 def _encode(name: str, stored: Stored, ggml_type: str) -> torch.Tensor:
@@ -94,16 +97,9 @@ def _encode(name: str, stored: Stored, ggml_type: str) -> torch.Tensor:
         raise InputError(f"Cannot quantize {name}: {error}") from error
 
 
-def _finite(name: str, stored: Stored, dtype: torch.dtype) -> torch.Tensor:
-    values = stored.read().to(dtype)
-    if not bool(values.isfinite().all()):
-        raise InputError(f"Cannot export {name}: it has values that are not finite.")
-    return values
-
-
 def _loaded(source: Any, config: GGUFConfig | None) -> _Opened:
     model = source if isinstance(source, torch.nn.Module) else getattr(source, "transformer", None)
-    _warn_of_second_transformer(getattr(source, "transformer_2", None) is not None)
+    warn_of_second_transformer(getattr(source, "transformer_2", None) is not None)
     if not isinstance(model, diffusers.ModelMixin):
         raise InputError(f"Only a diffusers transformer can be exported, not {type(source).__name__}.")
     label, layers = type(model).__name__, packed_layers(model)
@@ -129,15 +125,6 @@ def _loaded(source: Any, config: GGUFConfig | None) -> _Opened:
     return model, tensors, _types(plan)
 
 
-def _warn_of_second_transformer(exists: bool) -> None:
-    if exists:
-        warnings.warn(
-            "A GGUF file holds one transformer, so this one leaves out the pipeline's transformer_2. "
-            "Export that to a second file, naming the model or its folder as the source.",
-            stacklevel=4,
-        )
-
-
 def _check_type(label: Any, is_quantized: bool, config: GGUFConfig | None) -> None:
     if is_quantized and config is not None:
         raise InputError(f"{label} is already quantized, and is not quantized twice. Leave out quant_type.")
@@ -150,17 +137,9 @@ def _types(plan: Plan) -> dict[str, str | None]:
 
 
 def _open(source: str | os.PathLike[str], config: GGUFConfig | None) -> _Opened:
-    store = sources.store_at(source, None, sources.HubOptions())
-    subfolder = "transformer" if store.has("model_index.json") else ""
-    _warn_of_second_transformer(store.has("transformer_2/config.json"))
-    path = f"{subfolder}/config.json".lstrip("/")
-    settings = parse_json(store.fetch(path).read_bytes(), store.locate(path)) if store.has(path) else {}
-    model_class: Any = getattr(diffusers, str(settings.get("_class_name")), None)
-    if diffusers.ModelMixin not in getattr(model_class, "__mro__", ()):
-        raise InputError(f"{source} is neither a diffusers transformer nor a pipeline that has one.")
-    location = source if isinstance(store, Repository) else str(store)
-    _check_type(source, bool(settings.get("quantization_config")), config)
+    model_class, location, subfolder, is_quantized = open_source(source)
+    _check_type(source, is_quantized, config)
     if config is None:
         return _loaded(model_class.from_pretrained(location, subfolder=subfolder), None)
-    load = Load(config, *diffusers_models.build(model_class, location, config, {"subfolder": subfolder}))
+    load = plan_of(model_class, location, subfolder, config)
     return load.blueprint.model, load.tensors(), _types(load.plan)

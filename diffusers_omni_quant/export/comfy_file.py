@@ -1,0 +1,108 @@
+"""Writes an FP8 or INT8 transformer as a safetensors file in ComfyUI's convention, one tensor at a time."""
+
+from __future__ import annotations
+
+import functools
+import json
+import math
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from ..checkpoints.renaming import file_groups, in_file_order
+from ..checkpoints.stored import PLAIN_TYPES, Stored, joined
+from ..errors import InputError
+from ..formats import FORMATS
+from ..ggml.writer import check_vacant
+from ..kernels.rows import PEAKS, SMALLEST_PEAK, rounded
+from ..loading.payload import make_payload
+from ..planning.configs import BaseConfig
+from ..planning.plan import LayerPlan
+from ..products import DENSE
+from ..staging import staged
+from .opening import finite, open_source, plan_of
+
+
+class _Entry(NamedTuple):
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    produce: Callable[[], torch.Tensor]
+
+
+def export_safetensors(source: str | os.PathLike[str], path: Path, config: BaseConfig, overwrite: bool) -> None:
+    check_vacant(path, overwrite)
+    load = plan_of(*open_source(source)[:3], config)
+    family, tensors, entries = load.blueprint.family, load.tensors(), list[_Entry]()
+    if not family.architecture:
+        warnings.warn(f"The file keeps the diffusers names of {family.name}, which ComfyUI may not know.", stacklevel=2)
+    for name, parts, rule in file_groups(list(tensors), family):
+        stored = in_file_order(joined([tensors[part] for part in parts]), rule)
+        plans = [load.plan.layers.get(part.removesuffix(".weight"), LayerPlan()) for part in parts]
+        if all(plan.format for plan in plans):
+            entries += _quantized(name, stored.unpacked(), plans[0])
+        else:
+            dtype = PLAIN_TYPES[stored.format]
+            entries.append(_Entry(name, stored.format, stored.shape, functools.partial(finite, name, stored, dtype)))
+    model: Any = load.blueprint.model
+    flags = (marker for marker, setting in family.flags.items() if model.config.get(setting))
+    entries += [_Entry(marker, "F32", (0,), lambda: torch.zeros(0)) for marker in flags]
+    with staged(path.parent) as new:
+        _write(new / path.name, entries)
+        check_vacant(path, overwrite)
+
+
+def _fp8(name: str, stored: Stored) -> tuple[torch.Tensor, torch.Tensor]:
+    """ComfyUI takes one scale for the whole tensor."""
+    values, dtype = finite(name, stored, torch.float32), torch.float8_e4m3fn
+    scale = values.abs().max().clamp_min(SMALLEST_PEAK) / PEAKS[dtype]
+    return rounded(values, scale, dtype), scale
+
+
+def _int8(name: str, stored: Stored) -> Any:
+    try:
+        return make_payload(stored, "INT8")
+    except InputError as error:
+        raise InputError(f"Cannot quantize {name}: {error}") from error
+
+
+def _quantized(name: str, stored: Stored, plan: LayerPlan) -> Iterator[_Entry]:
+    settings: dict[str, Any] = {"format": "float8_e4m3fn"}
+    is_int8, made = plan.format == "INT8", list[torch.Tensor]()
+    if is_int8:
+        rotation = FORMATS["INT8"].own_code(stored.shape[1]).rotation
+        settings = {"format": "int8_tensorwise"} | (
+            {"convrot": True, "convrot_groupsize": rotation} if rotation > 1 else {}
+        )
+    marker = json.dumps(settings | ({"full_precision_matrix_mult": True} if plan.product == DENSE else {})).encode()
+
+    def weight() -> torch.Tensor:
+        values, scale = (_int8 if is_int8 else _fp8)(name, stored)
+        made.append(scale)
+        return values
+
+    yield _Entry(name, "I8" if is_int8 else "F8_E4M3", stored.shape, weight)
+    yield _Entry(f"{name}_scale", "F32", (stored.rows, 1) if is_int8 else (), made.pop)
+    yield _Entry(
+        f"{name.removesuffix('weight')}comfy_quant", "U8", (len(marker),), lambda: torch.tensor(list(marker)).byte()
+    )
+
+
+def _write(path: Path, entries: list[_Entry]) -> None:
+    """The library would hold the whole model. The widest types come first, which keeps every tensor aligned."""
+    header: dict[str, dict[str, Any]] = {}
+    end = 0
+    for entry in sorted(entries, key=lambda entry: -PLAIN_TYPES[entry.dtype].itemsize):
+        start, end = end, end + math.prod(entry.shape) * PLAIN_TYPES[entry.dtype].itemsize
+        header[entry.name] = {"dtype": entry.dtype, "shape": entry.shape, "data_offsets": (start, end)}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for entry in (entry for entry in entries if math.prod(entry.shape)):
+            file.seek(8 + len(text) + header[entry.name]["data_offsets"][0])
+            file.write(entry.produce().cpu().flatten().view(torch.uint8).numpy().data)
