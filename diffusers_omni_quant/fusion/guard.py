@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +19,7 @@ from ..kernels.residual import gated_residual
 from ..kernels.rope import norm_rope
 from ..layers.backlink import Backlink
 from ..layers.joined import JoinedLinear
+from .agreement import agree, has_cache, kind_of
 from .fingerprint import fingerprint
 from .projection import is_hooked, projection_obstacle
 
@@ -90,8 +93,9 @@ class FusedForward:
         self.__signature__ = inspect.signature(block.forward)
         self.last_call_obstacle: str | None = None
         self.fixed_obstacle: str | None = None
-        if fingerprint(type(block), fusion.replaces) not in fusion.fingerprints:
-            self.fixed_obstacle = f"this release's {fusion.block} differs from the ones that the fused forward knows"
+        # The kinds of arguments on which it has agreed with the stock forward. None if that is one that it knows.
+        is_known = fingerprint(type(block), fusion.replaces) in fusion.fingerprints
+        self.agreed: set[tuple[Any, ...]] | None = None if is_known else set()
 
     def obstacle(self, device: torch.device) -> str | None:
         """Why the stock forward runs whatever the arguments are."""
@@ -108,10 +112,40 @@ class FusedForward:
         x = args[0] if args else kwargs["hidden_states"] if "hidden_states" in kwargs else kwargs["x"]
         if self.obstacle(x.device):
             return type(block).forward(block, *args, **kwargs)
-        result = _call_obstacle(x) or self.fusion.forward(block, *args, **kwargs)
+        result = _call_obstacle(x) or (
+            self.fusion.forward(block, *args, **kwargs) if self.agreed is None else self._on_trial(args, kwargs)
+        )
         if not torch.compiler.is_compiling():
             self.last_call_obstacle = result if isinstance(result, str) else None
         return type(block).forward(block, *args, **kwargs) if isinstance(result, str) else result
+
+    def _on_trial(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The fused result, once it has agreed with the stock one for this kind of arguments, or else the reason."""
+        block, changed = self.owner.module, f"this release's {self.fusion.block} is new to the fused forward"
+        assert self.agreed is not None
+        if torch.compiler.is_compiling():
+            return f"{changed}, which is not checked under torch.compile"
+        if (kind := kind_of((args, kwargs))) in self.agreed:
+            return self.fusion.forward(block, *args, **kwargs)
+        if has_cache((args, kwargs)):
+            return f"{changed}, which cannot be checked with a cache"
+        try:
+            result = self.fusion.forward(block, *args, **kwargs)
+        except (AttributeError, TypeError, ValueError, IndexError):  # It has other arguments or modules by now.
+            result = None
+        if isinstance(result, str):
+            return result
+        if result is not None and agree(result, type(block).forward(block, *args, **kwargs), (args, kwargs)):
+            self.agreed.add(kind)
+            return result
+        self.fixed_obstacle = f"{changed}, and computes something else"
+        _warn_once(f"Running unfused, and slower: {self.fixed_obstacle}. Upgrade diffusers_omni_quant.")
+        return self.fixed_obstacle
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, stacklevel=2)
 
 
 def _call_obstacle(x: torch.Tensor) -> str | None:

@@ -7,6 +7,7 @@ from diffusers.models.transformers import transformer_flux2
 from torch import nn
 
 from diffusers_omni_quant import FP8Config, report
+from diffusers_omni_quant.fusion import guard
 from tests.support.models import inputs, relative_error, run
 
 pytestmark = pytest.mark.usefixtures("fast_paths")
@@ -137,3 +138,33 @@ def test_the_user_s_attention_backend_holds(load, device, monkeypatch):
         processor._attention_backend = name
     run(model, "flux2", device)
     assert (len(calls), notes(model)) == (4, {})
+
+
+def as_in_a_new_release(monkeypatch, change):
+    block = transformer_flux2.Flux2TransformerBlock
+    stock = block.forward
+
+    def forward(self, hidden_states, **arguments):
+        text, image = stock(self, hidden_states, **arguments)
+        return text, change(image, hidden_states)
+
+    monkeypatch.setattr(block, "forward", forward)
+    monkeypatch.setattr(guard, "fingerprint", lambda *_: "unknown")
+    guard._warn_once.cache_clear()
+
+
+def test_a_harmless_change_to_a_block_keeps_it_fused(load, device, monkeypatch, recwarn):
+    expected = run(load(), "flux2", device)
+    as_in_a_new_release(monkeypatch, lambda out, x: out.clone())
+    model = load()
+    assert all(torch.equal(run(model, "flux2", device), expected) for _ in range(2))
+    assert notes(model) == {} and not [each for each in recwarn if "unfused" in str(each.message)]
+
+
+def test_a_real_change_to_what_a_block_adds_is_followed_with_one_warning(load, device, monkeypatch):
+    as_in_a_new_release(monkeypatch, lambda out, x: x + (out - x) * 1.3)
+    model = load()
+    with pytest.warns(UserWarning, match="Running unfused") as caught:
+        actual = run(model, "flux2", device)
+    assert len(caught) == 1 and relative_error(actual, run(load(fused=False), "flux2", device)) < 1e-5
+    assert notes(model) and all(n.startswith("transformer_blocks") and "else" in t for n, t in notes(model).items())
