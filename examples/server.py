@@ -11,13 +11,15 @@ There is no authentication: put a proxy in front before binding to anything but 
 
 import asyncio
 import base64
+import contextlib
 import io
 import re
 import secrets
 import time
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -29,17 +31,18 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from starlette.exceptions import HTTPException
 
 from diffusers_omni_quant.cli import options as flags
-from diffusers_omni_quant.quality.pipelines import SEED_LIMIT, draw
+from diffusers_omni_quant.quality.pipelines import SEED_LIMIT, check_draws, draw
 
 MAX_BODY_BYTES = 64 * 1024
 MAX_PROMPT_CHARACTERS = 4000
-MAX_PICTURES = 4
+MAX_PICTURES, MAX_STEPS, MAX_GUIDANCE = 4, 200, 50
+CALL_FIELDS = {"negative_prompt", "num_inference_steps", "guidance_scale", "true_cfg_scale"}
 # Most pipelines would quietly round any other size down.
 SIZE_STEP, MIN_SIDE = 16, 64
 
 
 class Generation(BaseModel):
-    """OpenAI's fields that a diffusers pipeline can honour, and `seed`. Any other is refused, not ignored."""
+    """OpenAI's fields that a diffusers pipeline can honour, and a few more. Any other is refused, not ignored."""
 
     model_config = ConfigDict(extra="forbid", strict=True)
 
@@ -49,6 +52,14 @@ class Generation(BaseModel):
     response_format: Literal["b64_json"] | None = None
     output_format: Literal["png", "jpeg", "webp"] | None = None
     seed: int | None = Field(None, ge=0, lt=SEED_LIMIT)
+    output_compression: int | None = Field(None, ge=0, le=100)
+    # As vLLM-Omni's and SGLang's clients send them.
+    negative_prompt: str | None = Field(None, max_length=MAX_PROMPT_CHARACTERS)
+    num_inference_steps: int | None = Field(None, ge=1, le=MAX_STEPS)
+    guidance_scale: float | None = Field(None, ge=0, le=MAX_GUIDANCE)
+    true_cfg_scale: float | None = Field(None, ge=0, le=MAX_GUIDANCE)
+    quality: Literal["auto"] | None = None
+    stream: Literal[False] | None = None
     model: str | None = None  # Clients send these two by habit; there is one model, and no accounts.
     user: str | None = None
 
@@ -100,26 +111,52 @@ def render(pipe: DiffusionPipeline, generation: Generation, settings: dict[str, 
     pictures = []
     for seed in range(first_seed, first_seed + (generation.n or 1)):
         file = io.BytesIO()
-        draw(pipe, generation.prompt, seed, settings).convert("RGB").save(file, generation.output_format or "png")
+        picture = draw(pipe, generation.prompt, seed, settings).convert("RGB")
+        quality = {} if generation.output_compression is None else {"quality": generation.output_compression}
+        picture.save(file, generation.output_format or "png", **quality)
         pictures.append({"b64_json": base64.b64encode(file.getvalue()).decode(), "seed": seed})
     return pictures
+
+
+@contextlib.asynccontextmanager
+async def in_turn(turn: asyncio.Lock, request: Request) -> AsyncIterator[None]:
+    """Once the body is read, the next message can only be that the client has left."""
+    waiting, leaving = asyncio.ensure_future(turn.acquire()), asyncio.ensure_future(request.receive())
+    try:
+        await asyncio.wait((waiting, leaving), return_when=asyncio.FIRST_COMPLETED)
+        if leaving.done():
+            raise Refusal(408, "The client left while it waited.")
+        yield
+    finally:
+        leaving.cancel()
+        if not waiting.cancel():
+            turn.release()
 
 
 def create_app(pipe: DiffusionPipeline, options: Namespace) -> FastAPI:
     app = FastAPI(openapi_url=None, exception_handlers={HTTPException: explain})
     # A pipeline keeps state while it runs, so one thread owns it; the lock lets requests in by order of arrival.
     worker, turn = ThreadPoolExecutor(max_workers=1), asyncio.Lock()
-    places = asyncio.Semaphore(1 + options.max_queue)
+    places, started = asyncio.Semaphore(1 + options.max_queue), int(time.time())
+    defaults = flags.settings(options)
+
+    @app.get("/health")
+    async def health() -> dict[str, str]:
+        return {"status": "ok"}
+
+    @app.get("/v1/models")
+    async def models() -> dict[str, Any]:
+        model = {"id": Path(options.model).name, "object": "model", "created": started, "owned_by": "user"}
+        return {"object": "list", "data": [model]}
 
     @app.post("/v1/images/generations")
     async def generate(request: Request) -> dict[str, Any]:
         generation = await read_generation(request)
-        settings = flags.settings(options) | read_size(generation.size, options.max_side)
+        settings = defaults | read_size(generation.size, options.max_side)
+        settings |= generation.model_dump(include=CALL_FIELDS, exclude_none=True)
         if places.locked():
             raise Refusal(429, f"The queue is full ({options.max_queue} waiting). Try again shortly.")
-        async with places, turn:
-            if await request.is_disconnected():
-                raise Refusal(408, "The client left while it waited.")
+        async with places, in_turn(turn, request):
             try:
                 pictures = await asyncio.wrap_future(worker.submit(render, pipe, generation, settings))
             except ValueError as error:  # The pipeline's own checks, such as a coarser size step.
@@ -144,6 +181,7 @@ def build_parser() -> flags.Parser:
     )
     flags.add_quantization(parser)
     flags.add_pipeline(parser)
+    flags.add_dtype(parser)
     return parser
 
 
@@ -153,6 +191,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if options.port > 65535:
         parser.error(f"argument --port: {options.port} is above 65535")
     try:
+        if (kind := flags.checked_class(options, flags.settings(options))) is not None:
+            check_draws(kind)
         pipe = flags.pipeline(options)
     except (ValueError, OSError) as error:
         parser.error(" ".join(str(error).split()))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import importlib.metadata
+import os
 import sys
 from collections.abc import Sequence
 
@@ -11,14 +13,19 @@ from ..errors import InputError
 from ..placement.turns import CallTooLargeError
 from . import compare, demo, generate, inspect, quantize
 from .options import Parser
-from .output import INTERRUPTED, MISTAKE, complain
+from .output import INTERRUPTED, MISTAKE, SUCCESS, complain
 
 COMMANDS = {"demo": demo, "compare": compare, "generate": generate, "inspect": inspect, "quantize": quantize}
 _SMALLER = "Try automatic placement (no --offload), a smaller type or a smaller picture."
 
 
+def _version() -> str:
+    return next((found.version for found in importlib.metadata.distributions(name="diffusers_omni_quant")), "unknown")
+
+
 def build_parser() -> Parser:
     parser = Parser(prog="omni-quant", description="INT8, FP8 and GGUF quantization for diffusers pipelines.")
+    parser.add_argument("--version", action="version", version=_version())
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, module in COMMANDS.items():
         description = module.__doc__ or ""
@@ -31,7 +38,12 @@ def build_parser() -> Parser:
 def main(arguments: Sequence[str] | None = None) -> int:
     options = build_parser().parse_args(arguments)
     try:
-        return COMMANDS[options.command].run(options)
+        code = COMMANDS[options.command].run(options)
+        sys.stdout.flush()
+        return code
+    except BrokenPipeError:  # As under `| head`. Python would flush once more as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return SUCCESS
     except (InputError, OSError, ImportError) as error:
         if sys.flags.dev_mode:
             raise

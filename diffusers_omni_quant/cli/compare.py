@@ -66,6 +66,7 @@ def run(options: Namespace) -> int:
     if not (specs := flags.specs(options)):
         raise InputError("Give at least one setting to compare with BF16, such as --quantization fp8.")
     check_out(options)
+    flags.checked_class(options, settings := flags.settings(options))
     comparison = compare(
         options.model,
         specs,
@@ -75,7 +76,7 @@ def run(options: Namespace) -> int:
         baseline=options.baseline,
         baseline_offload=options.baseline_offload,
         **flags.lora(options),
-        **flags.settings(options),
+        **settings,
     )
     deliver(options, comparison)
     failures = [] if options.max_lpips is None else list(_gate_failures(comparison.to_dict(), options.max_lpips))

@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import argparse
+import json
 import math
 from pathlib import Path
 from typing import Any, NoReturn
 
+import torch
 from diffusers import DiffusionPipeline
 
 from ..errors import InputError, printable
 from ..planning.spec import Spec
+from ..quality.calling import check_call, pipeline_class, read_picture
 from ..quality.metrics import SMALLEST_SIDE
-from ..quality.pipelines import OFFLOAD_MODES, SEED_LIMIT, load_pipeline, offloaded
+from ..quality.pipelines import OFFLOAD_MODES, SEED_LIMIT, check_sources, load_pipeline, offloaded
 from ..sizes import parse_size
 from .output import MISTAKE
 
 MODEL_HELP = "a pipeline's folder or Hub repository"
-SETTINGS = ("height", "width", "num_inference_steps", "guidance_scale")
+SETTINGS = ("height", "width", "num_inference_steps", "guidance_scale", "negative_prompt", "true_cfg_scale")
+DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
 
 class Parser(argparse.ArgumentParser):
@@ -64,6 +68,16 @@ def path(text: str) -> Path:
     return Path(text).expanduser()
 
 
+def assignment(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not (equals and name.strip()):
+        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=VALUE")
+    try:
+        return name.strip().replace("-", "_"), json.loads(value.lower() if value in ("True", "False") else value)
+    except ValueError:
+        return name.strip().replace("-", "_"), value
+
+
 def add_quantization(parser: argparse.ArgumentParser, several: bool = False) -> None:
     group = parser.add_argument_group("quantization")
     arity: dict[str, Any] = {"action": "extend", "nargs": "+" if several else 1, "dest": "specs", "default": []}
@@ -88,14 +102,32 @@ def add_pipeline(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--offload", choices=OFFLOAD_MODES, help="use diffusers' offloading in place of automatic placement"
     )
-    group.add_argument("--lora", metavar="REF", help="a LoRA's file, folder or Hub repository")
-    group.add_argument("--lora-scale", type=number, metavar="X", help="the LoRA's strength (default: 1)")
+    add_lora(parser)
     group.add_argument("--height", type=side, metavar="PIXELS")
     group.add_argument("--width", type=side, metavar="PIXELS")
     group.add_argument(
         "--steps", "--num-inference-steps", dest="num_inference_steps", type=positive_integer, metavar="N"
     )
     group.add_argument("--guidance", "--guidance-scale", dest="guidance_scale", type=number, metavar="X")
+    group.add_argument("--negative-prompt", metavar="TEXT")
+    group.add_argument("--true-cfg-scale", type=number, metavar="X", help="guidance by the negative prompt")
+    group.add_argument("--image", type=path, action="append", metavar="FILE", help="an input picture; may be repeated")
+    group.add_argument("--mask", type=path, metavar="FILE", help="white where the input picture is to change")
+    group.add_argument(
+        "--set", type=assignment, action="append", metavar="NAME=VALUE", help="any other argument, as JSON or as text"
+    )
+
+
+def add_lora(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("LoRA", "Both may be repeated, and are paired in their order.")
+    group.add_argument("--lora", action="append", metavar="REF", help="a LoRA's file, folder or Hub repository")
+    group.add_argument("--lora-scale", type=number, action="append", metavar="X", help="its strength (default: 1)")
+
+
+def add_dtype(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--dtype", choices=DTYPES, default="bfloat16", help="of what is not quantized, and of activations"
+    )
 
 
 def add_seed(parser: argparse.ArgumentParser) -> None:
@@ -125,20 +157,39 @@ def single_spec(options: argparse.Namespace) -> Spec | None:
     found = specs(options)
     if len(found) > 1:
         raise InputError("Give one quantization setting. JSON can set each component, and `compare` takes several.")
-    return found[0] if found else None
+    return None if not found or str(found[0]).strip().lower() == "none" else found[0]
 
 
 def settings(options: argparse.Namespace) -> dict[str, Any]:
     """The pipeline's call arguments that the user set."""
-    return {name: value for name in SETTINGS if (value := getattr(options, name)) is not None}
+    given = {name: value for name in (*SETTINGS, "num_frames") if (value := vars(options).get(name)) is not None}
+    if pictures := [read_picture(file) for file in options.image or ()]:
+        given["image"] = pictures if len(pictures) > 1 else pictures[0]
+    if options.mask is not None:
+        given["mask_image"] = read_picture(options.mask, is_mask=True)
+    for name, value in options.set or ():
+        if name in given or name in ("output_type", "return_dict"):
+            raise InputError(f"--set {name} sets what is set already.")
+        given[name] = value
+    return given
+
+
+def checked_class(options: argparse.Namespace, call: dict[str, Any]) -> Any:
+    """The pipeline's class, if it is one of diffusers', once it is known to take the call."""
+    check_sources(options.model)
+    if (kind := pipeline_class(options.model)) is not None:
+        check_call(kind, call)
+    return kind
 
 
 def lora(options: argparse.Namespace) -> dict[str, Any]:
     if options.lora is None and options.lora_scale is not None:
         raise InputError("--lora-scale needs --lora.")
-    return {"lora": options.lora, "lora_scale": 1.0 if options.lora_scale is None else options.lora_scale}
+    scales = options.lora_scale or [1.0] * len(options.lora or ())
+    return {"lora": options.lora, "lora_scale": scales[-1:] if len(options.lora or ()) == 1 else scales}
 
 
 def pipeline(options: argparse.Namespace) -> DiffusionPipeline:
-    pipe = load_pipeline(options.model, single_spec(options), automatic=options.offload is None, **lora(options))
+    spec, dtype = single_spec(options), DTYPES[options.dtype]
+    pipe = load_pipeline(options.model, spec, dtype=dtype, automatic=options.offload is None, **lora(options))
     return offloaded(pipe, options.offload)

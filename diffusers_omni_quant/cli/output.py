@@ -17,13 +17,18 @@ from ..errors import printable
 SUCCESS, MISTAKE, GATE_FAILED, INTERRUPTED = 0, 2, 3, 130  # Python's own 1 is left to mean a bug.
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        raise BrokenPipeError  # rich would exit with 1.
+
+
 def show(options: Namespace, data: dict[str, Any], *readable: object) -> None:
     if options.json:
         print(json.dumps(data, indent=2))
         return
     if isinstance(sys.stdout, io.TextIOWrapper):  # A prompt may not fit the terminal's encoding.
         sys.stdout.reconfigure(errors="backslashreplace")
-    console = Console(markup=False, emoji=False, highlight=False)
+    console = _Console(markup=False, emoji=False, highlight=False)
     for item in readable:
         console.print(printable(item) if isinstance(item, str) else item, soft_wrap=isinstance(item, str))
 

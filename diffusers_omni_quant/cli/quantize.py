@@ -45,6 +45,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=flags.MODEL_HELP)
     flags.add_out(parser, "PATH", "a new folder, or a file whose name ends in .gguf or .safetensors")
     flags.add_quantization(parser)
+    flags.add_lora(parser)
 
 
 def _export_file(model: str, spec: Spec, out: Path, overwrite: bool) -> int:
@@ -67,7 +68,7 @@ def _export_for_comfy(model: str, spec: Spec, out: Path, overwrite: bool) -> int
     return out.stat().st_size
 
 
-def _save_folder(model: str, spec: Spec, out: Path) -> int:
+def _save_folder(model: str, spec: Spec, out: Path, lora: dict[str, Any]) -> int:
     clear_abandoned(out)
     # It may hold the only copy of another checkpoint.
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
@@ -75,7 +76,11 @@ def _save_folder(model: str, spec: Spec, out: Path) -> int:
             f"{out} exists and is not an empty folder. Folders are never overwritten: name a new one."
         )
     with staging_saves(out) as new:
-        load_pipeline(model, spec).save_pretrained(new)
+        pipe = load_pipeline(model, spec, **lora)
+        if lora["lora"]:
+            pipe.fuse_lora(components=list(pipe.get_list_adapters()))
+            pipe.unload_lora_weights()
+        pipe.save_pretrained(new)
         _keep_documents(model, new)
     return sum(file.stat().st_size for file in out.rglob("*") if file.is_file())
 
@@ -92,11 +97,13 @@ def _keep_documents(model: str, folder: Path) -> None:
 def run(options: Namespace) -> int:
     if (spec := flags.single_spec(options)) is None:
         raise InputError("Give a setting, such as --quantization fp8 or --quantization Q4_K_M.")
+    if options.lora and options.out.suffix.lower() in (".gguf", ".safetensors"):
+        raise InputError("A single file cannot hold a LoRA. Name a folder, or leave out --lora.")
     if options.out.suffix.lower() == ".gguf":
         size = _export_file(options.model, spec, options.out, options.overwrite)
     elif options.out.suffix.lower() == ".safetensors":
         size = _export_for_comfy(options.model, spec, options.out, options.overwrite)
     else:
-        size = _save_folder(options.model, spec, options.out)
+        size = _save_folder(options.model, spec, options.out, flags.lora(options))
     show(options, {"path": str(options.out), "bytes": size}, f"Wrote {options.out} ({size_text(size)})")
     return SUCCESS

@@ -1,13 +1,12 @@
-"""Load any text-to-image pipeline onto this machine's device, and ask it for a picture."""
+"""Load any pipeline onto this machine's device, and ask it for a picture or a video."""
 
 from __future__ import annotations
 
 import contextlib
-import inspect
 import logging
 import os
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +17,11 @@ from PIL.Image import Image
 from ..errors import InputError
 from ..placement.card import best_device
 from ..planning.spec import Spec, as_config
+from .calling import check_call, makes_video
 
 logger = logging.getLogger(__name__)
+
+Source = str | os.PathLike[str]
 
 OFFLOAD_MODES = ("model", "sequential")
 SEED_LIMIT = 2**63
@@ -61,32 +63,49 @@ def load_pipeline(
     model: str | os.PathLike[str],
     spec: Spec | None = None,
     *,
-    lora: str | os.PathLike[str] | None = None,
-    lora_scale: float = 1.0,
+    lora: Source | Sequence[Source] | None = None,
+    lora_scale: float | Sequence[float] = 1.0,
+    dtype: torch.dtype = torch.bfloat16,
     local_files_only: bool = False,
     automatic: bool = False,
 ) -> DiffusionPipeline:
-    """The pipeline in BF16 except for what `spec` quantizes: placed automatically, or else on the CPU."""
-    check_sources(model, lora)
+    """The pipeline in `dtype` except for what `spec` quantizes: placed automatically, or else on the CPU."""
+    loras = scaled_loras(lora, lora_scale)
+    check_sources(model, *(source for source, _ in loras))
     options = ({} if spec is None else {"quantization_config": as_config(spec)}) | (
         {"device_map": "auto"} if automatic else {}
     )
     pipe = DiffusionPipeline.from_pretrained(
-        os.fspath(model), dtype=torch.bfloat16, local_files_only=local_files_only, **options
+        os.fspath(model), dtype=dtype, local_files_only=local_files_only, **options
     )
-    if lora is not None:
-        if not hasattr(pipe, "load_lora_weights"):
-            raise InputError(f"{type(pipe).__name__} takes no LoRA.")
-        path = Path(lora)
-        source, name = (path.parent, path.name) if path.is_file() else (lora, None)
-        pipe.load_lora_weights(
-            os.fspath(source), weight_name=name, adapter_name="lora", local_files_only=local_files_only
-        )
-        # diffusers only warns when no key of a LoRA fits the model.
-        if not any(pipe.get_list_adapters().values()):
-            raise InputError(f"No layer of {type(pipe).__name__} matches the LoRA {lora}.")
-        pipe.set_adapters("lora", lora_scale)
+    names = [f"lora_{index}" for index in range(len(loras))]
+    for name, (source, _) in zip(names, loras, strict=True):
+        _load_lora(pipe, source, name, local_files_only)
+    if loras:
+        pipe.set_adapters(names, [scale for _, scale in loras])
     return pipe
+
+
+def scaled_loras(lora: Source | Sequence[Source] | None, scale: float | Sequence[float]) -> list[tuple[Source, float]]:
+    sources = [] if lora is None else [lora] if isinstance(lora, str | os.PathLike) else list(lora)
+    scales = list(scale) if isinstance(scale, Sequence) else [scale] * len(sources)
+    if len(scales) != len(sources):
+        raise InputError(f"There are {len(sources)} LoRAs and {len(scales)} scales. Give one scale for each, or none.")
+    return list(zip(sources, scales, strict=True))
+
+
+def _load_lora(pipe: DiffusionPipeline, lora: Source, adapter: str, local_files_only: bool) -> None:
+    if not hasattr(pipe, "load_lora_weights"):
+        raise InputError(f"{type(pipe).__name__} takes no LoRA.")
+    path = Path(lora)
+    source, name = (path.parent, path.name) if path.is_file() else (lora, None)
+    options = {"weight_name": name, "adapter_name": adapter, "local_files_only": local_files_only}
+    pipe.load_lora_weights(os.fspath(source), **options)
+    if getattr(pipe, "transformer_2", None) is not None:
+        pipe.load_lora_weights(os.fspath(source), load_into_transformer_2=True, **options)
+    # diffusers only warns when no key of a LoRA fits the model.
+    if not any(adapter in names for names in pipe.get_list_adapters().values()):
+        raise InputError(f"No layer of {type(pipe).__name__} matches the LoRA {lora}.")
 
 
 def offloaded(pipe: DiffusionPipeline, offload: str | None) -> DiffusionPipeline:
@@ -104,12 +123,28 @@ def offloaded(pipe: DiffusionPipeline, offload: str | None) -> DiffusionPipeline
 
 
 @_refusals_as_mistakes(only_from="check_inputs")
+def _call(pipe: DiffusionPipeline, prompt: str, seed: int, settings: Mapping[str, Any]) -> Any:
+    """The noise is made on the CPU, so that a seed means the same on every device."""
+    return pipe(prompt=prompt, generator=torch.Generator().manual_seed(seed), **settings)
+
+
+def check_draws(kind: type) -> None:
+    if makes_video(kind):
+        raise InputError(f"{kind.__name__} makes video, and only pipelines that make pictures can be used here.")
+
+
 def draw(pipe: DiffusionPipeline, prompt: str, seed: int, settings: Mapping[str, Any]) -> Image:
-    """One picture. The noise is made on the CPU, so that a seed means the same on every device."""
-    name, accepted = type(pipe).__name__, inspect.signature(pipe.__call__).parameters
-    if unknown := [key for key in ("prompt", *settings) if key not in accepted]:
-        raise InputError(f"{name} takes no {' or '.join(map(repr, unknown))} argument.")
-    images = getattr(pipe(prompt=prompt, generator=torch.Generator().manual_seed(seed), **settings), "images", None)
+    check_draws(type(pipe))
+    check_call(type(pipe), settings)
+    images = getattr(_call(pipe, prompt, seed, settings), "images", None)
     if images is None or not isinstance(images[0], Image):
-        raise InputError(f"{name} did not return a picture; only text-to-image pipelines can be used here.")
+        raise InputError(f"{type(pipe).__name__} did not return one picture; only pipelines that do can be used here.")
     return images[0]
+
+
+def film(pipe: DiffusionPipeline, prompt: str, seed: int, settings: Mapping[str, Any]) -> list[Image]:
+    check_call(type(pipe), settings)
+    output = _call(pipe, prompt, seed, {**settings, "output_type": "pil"})
+    if getattr(output, "audio", None) is not None:
+        logger.warning("The pipeline also made sound, which is not saved.")
+    return list(output[0][0])

@@ -1,3 +1,4 @@
+import asyncio
 import base64
 import io
 import json
@@ -133,3 +134,28 @@ def test_one_runs_one_waits_and_the_next_is_turned_away():
         assert isinstance(turned_away.exception(), openai.RateLimitError) and running == 1
         assert sum(request.exception() is None for request in requests) == 2
         assert client.images.generate(prompt=PROMPT).data
+
+
+def test_other_engines_fields_reach_the_pipeline_and_the_model_is_listed(client):
+    def picture(**fields):
+        return client.images.generate(prompt=PROMPT, quality="auto", extra_body={"seed": 1, **fields}).data[0].b64_json
+
+    assert picture(stream=False) == picture(num_inference_steps=4) != picture(num_inference_steps=1)
+    with pytest.raises(openai.BadRequestError, match="true_cfg_scale"):
+        picture(true_cfg_scale=4)
+    assert [model.id for model in client.models.list()] == ["miniature"]
+
+
+def test_a_client_that_leaves_gives_up_its_place():
+    async def leave():
+        turn = asyncio.Lock()
+        await turn.acquire()
+        with pytest.raises(server.Refusal):
+            async with server.in_turn(turn, SimpleNamespace(receive=lambda: asyncio.sleep(0))):
+                pytest.fail("it is not this client's turn")
+        turn.release()
+        async with server.in_turn(turn, SimpleNamespace(receive=asyncio.Event().wait)):
+            assert turn.locked()
+        return turn.locked()
+
+    assert not asyncio.run(leave())

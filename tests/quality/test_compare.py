@@ -34,7 +34,7 @@ def test_each_setting_is_measured_alone_against_bf16(loads):
 
     assert [overlapped for _, overlapped in loads] == [False] * 3
     baseline, (transformer, encoder) = data["baseline"], data["runs"]
-    assert (transformer["label"], encoder["label"]) == ('{"transformer": "fp8"}', "config 2")
+    assert (transformer["label"], encoder["label"]) == ("transformer: fp8", "text_encoder: fp8")
     assert [score["prompt"] for score in encoder["scores"]] == list(miniature.PROMPTS[:2])
     assert all(score["embedding_error"] == 0 and score["psnr"] < 100 for score in transformer["scores"])
     assert all(0 < score["embedding_error"] < 0.15 for score in encoder["scores"])

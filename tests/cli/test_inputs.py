@@ -1,0 +1,111 @@
+"""Editing, video, several LoRAs, and flags that a pipeline would not honour."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+from PIL import Image
+
+from diffusers_omni_quant import miniature
+from diffusers_omni_quant.quality.calling import read_picture
+from diffusers_omni_quant.quality.pipelines import load_pipeline
+from tests.quality.support import write_lora
+from tests.support.pipelines import build_pipeline
+
+SMALL = (
+    "--prompt",
+    "a red circle on blue",
+    "--height",
+    64,
+    "--width",
+    64,
+    "--steps",
+    2,
+    "--set",
+    "max_sequence_length=16",
+)
+
+
+@pytest.fixture
+def drawn(omni_quant):
+    def drawn(*flags, model=miniature.PATH):
+        outcome = omni_quant("generate", model, *SMALL, "--overwrite", *flags)
+        assert outcome.code == 0, outcome.err
+        return Image.open("picture.png").tobytes()
+
+    return drawn
+
+
+def test_a_picture_is_read_as_it_looks(tmp_path):
+    upright = Image.new("RGB", (4, 2), "white")
+    upright.putpixel((0, 0), (255, 0, 0))
+    (exif := Image.Exif())[0x0112] = 6
+    upright.rotate(90, expand=True).save(tmp_path / "turned.png", exif=exif)
+    upright.quantize().save(tmp_path / "palette.gif")
+    clear = Image.new("RGBA", (4, 2), (0, 255, 0, 0))
+    clear.putpixel((0, 0), (255, 0, 0, 255))
+    clear.save(tmp_path / "clear.webp", lossless=True)
+    for name in ("turned.png", "palette.gif", "clear.webp"):
+        assert read_picture(tmp_path / name).tobytes() == upright.tobytes(), name
+    Image.new("I;16", (2, 2), 257 * 100).save(tmp_path / "deep.png")
+    assert read_picture(tmp_path / "deep.png").getpixel((0, 0)) == (100, 100, 100)
+
+
+def test_input_pictures_reach_the_pipeline(drawn):
+    for colour in ("red", "green"):
+        Image.new("RGB", (64, 64), colour).save(f"{colour}.jpg")
+    assert len({drawn("--quantization", "none"), drawn("--image", "red.jpg", "--image", "green.jpg")}) == 2
+
+
+def test_each_lora_has_its_scale_and_a_folder_keeps_them(drawn, omni_quant, tmp_path):
+    lora = ("--lora", write_lora(tmp_path / "style.safetensors"))
+    one = drawn(*lora)
+    assert one == drawn(*lora, "--lora-scale", 1, *lora, "--lora-scale", 0) != drawn(*lora, *lora)
+    assert omni_quant("quantize", miniature.PATH, "--quantization", "Q8_0", *lora, "--out", "fused").code == 0
+    with_lora, without, saved = (torch.tensor(list(each)).float() for each in (one, drawn(), drawn(model="fused")))
+    assert (saved - with_lora).norm() < (saved - without).norm()
+    assert "no BF16 baseline" in omni_quant("compare", "fused", *SMALL, "--quantization", "fp8").err
+
+
+def test_a_video_is_written_and_a_lora_reaches_both_experts(omni_quant):
+    imageio = pytest.importorskip("imageio")
+    build_pipeline("wan").save_pretrained("wan")
+    outcome = omni_quant(
+        "generate", "wan", *SMALL, "--frames", 5, "--negative-prompt", "b", "--dtype", "float32", "--json"
+    )
+    assert json.loads(outcome.out)["frames"] == 5
+    assert [frame.shape for frame in imageio.mimread("video.mp4")] == [(64, 64, 3)] * 5
+    width = build_pipeline("wan").transformer.blocks[0].attn1.to_q.in_features
+    weights = {"A": torch.ones(2, width), "B": torch.ones(width, 2)}
+    safetensors.torch.save_file(
+        {f"transformer.blocks.0.attn1.to_q.lora_{k}.weight": t for k, t in weights.items()}, "l.safetensors"
+    )
+    pipeline = load_pipeline("wan", lora="l.safetensors", lora_scale=0.5)
+    scales = [each.blocks[0].attn1.to_q.scaling for each in (pipeline.transformer, pipeline.transformer_2)]
+    assert scales == [{"lora_0": 0.5}] * 2
+
+
+@pytest.mark.parametrize(
+    ("kind", "flags", "cause"),
+    [
+        ("QwenImagePipeline", "--guidance 4", "ignores guidance_scale"),
+        ("QwenImagePipeline", "--true-cfg-scale 4", "without a negative prompt"),
+        ("FluxPipeline", "--negative-prompt b", "unless true_cfg_scale"),
+        ("QwenImageEditPipeline", "", "give --image"),
+        ("Flux2Pipeline", "--frames 5", "no 'num_frames'"),
+        ("Flux2Pipeline", "--set sigma=1", "Did you mean 'sigmas'"),
+        ("Flux2Pipeline", "--steps 2 --set num_inference_steps=3", "set already"),
+        ("Flux2Pipeline", "--image model/model_index.json", "model_index.json"),
+        ("Flux2Pipeline", "--lora a --lora b --lora-scale 1", "2 LoRAs and 1 scales"),
+        ("WanPipeline", "--out a.png", ".mp4"),
+    ],
+)
+def test_a_call_that_would_go_wrong_gets_one_line_and_needs_no_weights(omni_quant, kind, flags, cause):
+    shutil.copytree(miniature.PATH, "model", ignore=shutil.ignore_patterns("*.safetensors"))
+    index = Path("model/model_index.json")
+    index.write_text(json.dumps(json.loads(index.read_text()) | {"_class_name": kind}))
+    outcome = omni_quant("generate", "model", "--prompt", "a", *flags.split())
+    assert outcome.code == 2 and cause in outcome.err and outcome.err.count("\n") == 1
