@@ -115,6 +115,7 @@ def test_gradients_take_the_stock_forward(load, device):
     assert set(notes(model).values()) == {"gradients are enabled"}
 
 
+@pytest.mark.filterwarnings("ignore:Running unfused")
 def test_a_release_that_changed_the_block_is_not_fused(load, device, monkeypatch):
     def forward(self, x):
         return x.chunk(2, -1)[0]

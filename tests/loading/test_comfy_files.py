@@ -67,6 +67,11 @@ def test_formats_mix_in_a_file_run_fused_and_save(dense, load, fast_paths, devic
     assert set(formats(model).values()) == set(PUBLISHED)
     output = run(model, "flux2", device)
     assert all(block.fused for block in report(model).components["model"].blocks)
+    if where == "header":
+        torch.compiler.reset()
+        assert (
+            relative_error(run(torch.compile(model, backend="eager", fullgraph=True), "flux2", device), output) < 1e-3
+        )
     model.save_pretrained(tmp_path / "saved")
     assert torch.equal(run(type(model).from_pretrained(tmp_path / "saved").to(device), "flux2", device), output)
     assert_values(model.cpu(), values)
