@@ -212,5 +212,5 @@ def test_a_checkpoint_that_lacks_a_tensor_leaves_none_random(name, checkpoint, t
 def test_a_checkpoint_of_float8_weights_is_not_rounded_again(tmp_path):
     model = torch.nn.Module.to(build("wan"), torch.float8_e4m3fn)
     model.save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match=r"already quantized.*fp8_model"):
+    with pytest.raises(ValueError, match=r"already quantized.*weights="):
         type(model).from_pretrained(tmp_path, quantization_config=FP8Config())
