@@ -74,7 +74,7 @@ def foresee_pipeline(
     turns = typical_turns(layouts, limits.gpu) if limits and limits.gpu else None
     for name, (blueprint, config) in foreseen.items():
         if config is not None and config.fused:
-            fuse_blocks(blueprint.model)
+            fuse_blocks(blueprint.model, config.attention)
         with blueprint.tied() as empty:
             described = describe(empty, config, work_device())
         note = f"it has nothing to quantize: {skipped[name]}" if name in skipped else ""

@@ -21,6 +21,7 @@ from .checkpoints.stored import TYPE_NAMES
 from .errors import printable
 from .formats import FORMATS
 from .fusion import fused_blocks
+from .fusion.attention import attention_note
 from .hosts.models import config_of, is_pipeline, models_of, offload_groups
 from .layers import PackedWeight, QuantizedLinear
 from .layers.joined import JoinedLinear
@@ -41,6 +42,7 @@ class LayerReport:
     bytes: int
     kernel: str
     note: str
+    error_share: float | None = None
 
 
 @dataclass(frozen=True)
@@ -121,8 +123,12 @@ def _rows(component: ComponentReport) -> list[tuple[str, ...]]:
     if component.method is None:
         return rows
     layers, blocks = defaultdict(list), defaultdict(list)
-    for layer in component.layers:
-        layers[layer.format, layer.kernel, layer.note].append(layer)
+    for layer in sorted(component.layers, key=lambda layer: -(layer.error_share or 0)):
+        if layer.error_share is None:
+            layers[layer.format, layer.kernel, layer.note].append(layer)
+        else:
+            note = f"{layer.error_share:.1%} of the error; {layer.note}"
+            rows.append((layer.name, "1", layer.format, size_text(layer.bytes), layer.kernel, note))
     for (format, kernel, note), group in layers.items():
         size = size_text(sum(layer.bytes for layer in group))
         rows.append((_summary([layer.name for layer in group]), str(len(group)), format, size, kernel, note))
@@ -180,9 +186,8 @@ def describe(model: nn.Module, config: Any, device: torch.device) -> ComponentRe
             format, kernel = type(module.weight).__name__, "another quantizer"
         else:
             format, kernel = TYPE_NAMES.get(module.weight.dtype, str(module.weight.dtype)), "torch"
-        layers.append(
-            LayerReport(name, format, size([*module.parameters(), *module.buffers(), *adapters]), kernel, note)
-        )
+        stored = size([*module.parameters(), *module.buffers(), *adapters])
+        layers.append(LayerReport(name, format, stored, kernel, note, plan.error_shares.get(name)))
     smallest = min(_LARGE_TENSOR, sum(map(_stored_bytes, model.parameters())) / 100)
     for name, weight in other_weights(model).items() if planned else ():
         if weight.nbytes >= smallest:
@@ -195,9 +200,13 @@ def describe(model: nn.Module, config: Any, device: torch.device) -> ComponentRe
     blocks = []
     for name, fused in fused_blocks(model).items():
         obstacle = fused.obstacle(device) or fused.last_call_obstacle
-        blocks.append(BlockReport(name, obstacle is None, obstacle or ""))
+        attention = "" if obstacle else attention_note(fused.owner.module, device)
+        if not attention and getattr(config, "attention", None):
+            attention = "the host's attention"
+        blocks.append(BlockReport(name, obstacle is None, "; ".join(filter(None, (obstacle, attention)))))
     if planned and not blocks:
-        blocks.append(BlockReport("", False, "this model has no fused blocks" if config.fused else "fused=False"))
+        note = "this model has no fused blocks" if config.fused else "fused=False"
+        blocks.append(BlockReport("", False, f"{note}; the host's attention" if config.attention else note))
 
     total = sum(layer.bytes for layer in layers) + size([*model.parameters(), *model.buffers()])
     method = None if config is None else str(getattr(config.quant_method, "value", config.quant_method))

@@ -4,7 +4,7 @@
 
 A variant is bf16, int8, fp8, a GGUF type or a peer (torchao, torchao-int8, layerwise, diffusers-gguf), with any of
 +int8 or +fp8 (`compute`), +online (quantize at load), +portable (the products of cards other than Hopper), +unfused,
-+trim, +lora, +compile, +cap8 (streamed group offload under 8 GiB), +shapes and +profile.
++attention (in 8 bits), +trim, +lora, +compile, +cap8 (streamed group offload under 8 GiB), +shapes and +profile.
 Speeds are relative to the first variant. Ours are loaded by `from_pretrained`, with nothing else switched on.
 """
 
@@ -21,6 +21,7 @@ from typing import Any
 from unittest import mock
 
 import diffusers
+import random_calls
 import random_models
 import torch
 import transformers
@@ -31,8 +32,9 @@ from diffusers_omni_quant.kernels import fp8_gemm, tiles
 
 SHAPES = [(1024, 1), (512, 1), (2048, 1), (1024, 4)]  # Picture side and batch size. Only +shapes times all.
 TEXT_TOKENS = 512
+VIDEO_FRAMES = 8  # Of 4096 tokens each: as many tokens as 81 frames of 480p.
 KINDS = ("bf16", "int8", "fp8", "torchao", "torchao-int8", "layerwise", "diffusers-gguf", *ggml.ENCODABLE)
-FLAG = re.compile(r"int8|fp8|portable|online|unfused|trim|lora|compile|cap\d+|shapes|profile")
+FLAG = re.compile(r"int8|fp8|portable|online|unfused|attention|trim|lora|compile|cap\d+|shapes|profile")
 
 
 def known_variant(variant: str) -> str:
@@ -44,30 +46,9 @@ def known_variant(variant: str) -> str:
     return variant
 
 
-def inputs(name: str, model: Any, side: int, batch: int) -> dict[str, Any]:
-    def normal(*shape: int) -> torch.Tensor:
-        return torch.randn(shape, device=DEVICE, dtype=torch.bfloat16)
-
-    grid, time = side // 16, torch.full((batch,), 0.5, device=DEVICE, dtype=torch.bfloat16)
-    if name == "mistral":
-        tokens = torch.randint(100, model.config.text_config.vocab_size, (batch, TEXT_TOKENS), device=DEVICE)
-        return {"input_ids": tokens, "output_hidden_states": True, "use_cache": False}
-    if name == "z-image":
-        return {
-            "x": list(normal(batch, 16, 1, 2 * grid, 2 * grid)),
-            "t": time,
-            "cap_feats": list(normal(batch, TEXT_TOKENS, model.config.cap_feat_dim)),
-        }
-    shared = {
-        "hidden_states": normal(batch, grid**2, model.config.in_channels),
-        "encoder_hidden_states": normal(batch, TEXT_TOKENS, model.config.joint_attention_dim),
-        "timestep": time,
-    }
-    if name == "qwen-image":
-        return shared | {"img_shapes": [[(1, grid, grid)]] * batch}
-    positions = torch.randint(0, 64, (TEXT_TOKENS + grid**2, 4), device=DEVICE)
-    guidance = time if model.config.guidance_embeds else None
-    return shared | {"txt_ids": positions[:TEXT_TOKENS], "img_ids": positions[TEXT_TOKENS:], "guidance": guidance}
+def inputs(model: Any, side: int, batch: int) -> dict[str, Any]:
+    sizes = random_calls.Sizes(batch, side // 16, TEXT_TOKENS, VIDEO_FRAMES, DEVICE, torch.bfloat16)
+    return random_calls.call_for(model, sizes)
 
 
 def write_files(name: str, kind: str, flags: list[str], work: Path) -> tuple[Path, Path | None]:
@@ -92,6 +73,7 @@ def load(model_class: Any, folder: Path, file: Path | None, kind: str, flags: li
     if caps:
         cap_memory(caps[0])
     switches = {"fused": "unfused" not in flags, "trim": "trim" in flags}
+    switches["attention"] = "int8" if "attention" in flags else None
     if kind == "diffusers-gguf":
         config = diffusers.GGUFQuantizationConfig(compute_dtype=torch.bfloat16)
         return model_class.from_single_file(
@@ -152,7 +134,10 @@ def print_paths(model: Any) -> None:
     """What the figures were measured on, so that a fallback cannot pass for the fast path."""
     described = report(model).components["model"]
     kernels = {layer.kernel for layer in described.layers} - {"torch", ""}
-    forwards = {"fused blocks" if block.fused else f"stock forward ({block.note})" for block in described.blocks}
+    forwards = {
+        f"{'fused blocks' if block.fused else 'stock forward'} ({block.note})".removesuffix(" ()")
+        for block in described.blocks
+    }
     if kernels:
         print(f"    ran as: {'; '.join(sorted(kernels) + sorted(forwards))}")
 
@@ -174,7 +159,7 @@ def measure(name: str, variant: str, work: Path, repeats: int, baselines: dict[t
         model.compile_repeated_blocks(fullgraph=True)
 
     for index, shape in enumerate(SHAPES if "shapes" in flags else SHAPES[:1]):
-        call = inputs(name, model, *shape)
+        call = inputs(model, *shape)
         first = seconds(model, call)
         torch.cuda.reset_peak_memory_stats()
         step = statistics.median(seconds(model, call) for _ in range(3 if index else repeats))
@@ -186,7 +171,7 @@ def measure(name: str, variant: str, work: Path, repeats: int, baselines: dict[t
         )
         if "profile" in flags and not index:
             print_profile(model, call)
-    output = model(**inputs(name, model, *SHAPES[0]))
+    output = model(**inputs(model, *SHAPES[0]))
     if not (output.hidden_states[30] if name == "mistral" else output[0][0]).isfinite().all():
         raise RuntimeError("The output is not finite.")
     print_paths(model)

@@ -5,19 +5,23 @@ from __future__ import annotations
 from torch import nn
 
 from ..layers import PackedWeight
-from . import decoder, flux2, qwen_image, z_image
+from . import decoder, flux1, flux2, flux3, krea2, ltx2, minimax_h3, qwen_image, qwen_image21, wan, z_image
+from .attention import ask_for_int8
 from .guard import FusedForward
 
-FUSIONS = {fusion.block: fusion for family in (decoder, flux2, qwen_image, z_image) for fusion in family.FUSIONS}
+_FAMILIES = (decoder, flux1, flux2, flux3, krea2, ltx2, minimax_h3, qwen_image, qwen_image21, wan, z_image)
+FUSIONS = {fusion.block: fusion for family in _FAMILIES for fusion in family.FUSIONS}
 
 _ATTRIBUTE = "_fused_forward"  # Hooks wrap `forward` itself, and hide what it was.
 
 
-def fuse_blocks(model: nn.Module) -> None:
+def fuse_blocks(model: nn.Module, attention: str | None = None) -> None:
     """Call this before any hook is attached, so that hooks wrap the fused forward."""
     for block in model.modules():
         if type(block).__name__ in FUSIONS and any(isinstance(module, PackedWeight) for module in block.modules()):
             block.forward = block.__dict__[_ATTRIBUTE] = FusedForward(block, FUSIONS[type(block).__name__])
+            if attention is not None:
+                ask_for_int8(block)
 
 
 def fused_blocks(model: nn.Module) -> dict[str, FusedForward]:

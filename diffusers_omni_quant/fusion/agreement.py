@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import copy
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_flatten, tree_leaves
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map
 
 _TOLERANCE = 0.1  # Of what the block adds. The two forwards round activations to 8 bits at slightly different values.
 
@@ -19,9 +21,10 @@ def kind_of(arguments: Any) -> tuple[Any, ...]:
     return str(structure), *kinds
 
 
-def has_cache(arguments: Any) -> bool:
-    """Running both forwards would fill it twice."""
-    return any("Cache" in type(leaf).__name__ for leaf in tree_leaves(arguments))
+def with_copied_caches(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A trial must leave an attention cache as it was."""
+    args, kwargs = tree_map(lambda x: copy.deepcopy(x) if "Cache" in type(x).__name__ else x, (args, kwargs))
+    return forward(*args, **kwargs)
 
 
 def _norm(tensor: torch.Tensor) -> float:

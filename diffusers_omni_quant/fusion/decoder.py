@@ -3,26 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from ..kernels.rope import norm_rope
 from ..private import private
 from .guard import Fusion
-from .steps import activate_project, head_size_obstacle, norm_project, project
+from .steps import RMSNorm, activate_project, head_size_obstacle, norm_project, project
 
 _SILU = (torch.nn.SiLU, private("transformers.activations", "SiLUActivation", "fused decoder layers"))
 _ATTENTIONS = private("transformers.modeling_utils", "ALL_ATTENTION_FUNCTIONS", "fused decoder layers")
 
 
-class _RMSNorm(NamedTuple):
-    weight: torch.Tensor
-    eps: float
-
-
 def _norm_project(x: torch.Tensor, norm: Any, *layers: torch.nn.Module) -> Sequence[torch.Tensor]:
-    return norm_project(x, _RMSNorm(norm.weight, norm.variance_epsilon), None, None, *layers)
+    return norm_project(x, RMSNorm(norm.weight, norm.variance_epsilon), None, None, *layers)
 
 
 def _obstacle(attn: Any, activation: torch.nn.Module, implementation: str | None, kwargs: dict[str, Any]) -> str | None:

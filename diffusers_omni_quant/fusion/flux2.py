@@ -8,9 +8,17 @@ from typing import Any
 import torch
 
 from .guard import Fusion
-from .steps import Modulated, Stream, activate_project, add_gated, attend, head_obstacle, joint_attention, norm_project
-
-Rotation = tuple[torch.Tensor, torch.Tensor]
+from .steps import (
+    Modulated,
+    Rotation,
+    Stream,
+    activate_project,
+    add_gated,
+    attend,
+    head_obstacle,
+    joint_attention,
+    norm_project,
+)
 
 
 def _chunks(modulation: torch.Tensor, count: int) -> Sequence[torch.Tensor]:
@@ -97,7 +105,7 @@ FUSIONS = (
             "_get_projections",
         ),
         fingerprints=("95fa1bda4355",),
-        processor="Flux2AttnProcessor",
+        processors=("Flux2AttnProcessor",),
     ),
     Fusion(
         "Flux2SingleTransformerBlock",
@@ -109,6 +117,6 @@ FUSIONS = (
             "Flux2ParallelSelfAttnProcessor.__call__",
         ),
         fingerprints=("e4353dd9b693",),
-        processor="Flux2ParallelSelfAttnProcessor",
+        processors=("Flux2ParallelSelfAttnProcessor",),
     ),
 )

@@ -17,9 +17,11 @@ from ..kernels.activate import activate
 from ..kernels.norm import norm_modulate
 from ..kernels.residual import gated_residual
 from ..kernels.rope import norm_rope
+from ..kernels.row_rope import row_rope
 from ..layers.backlink import Backlink
-from ..layers.joined import JoinedLinear
-from .agreement import agree, has_cache, kind_of
+from ..layers.joined import JOINS, JoinedLinear
+from .agreement import agree, kind_of, with_copied_caches
+from .attention import dispatch_attention_fn
 from .fingerprint import fingerprint
 from .projection import is_hooked, projection_obstacle
 
@@ -36,7 +38,7 @@ class Fusion:
     """The host's functions whose work `forward` does, as named in the block's module."""
     fingerprints: tuple[str, ...]
     """Those functions' fingerprints in the releases that `forward` is tested against."""
-    processor: str | None = None
+    processors: tuple[str, ...] = ()
 
 
 def _layout(module: nn.Module) -> Layout:
@@ -46,7 +48,9 @@ def _layout(module: nn.Module) -> Layout:
     )
 
 
-def _layout_obstacle(parent: nn.Module, layout: Layout, processor: str | None, device: torch.device) -> str | None:
+def _layout_obstacle(
+    parent: nn.Module, layout: Layout, processors: tuple[str, ...], device: torch.device
+) -> str | None:
     """The fused forward calls none of the inner modules, so each must still be what it was at load."""
     for name, kind, inner in layout:
         module = parent._modules.get(name)
@@ -59,19 +63,19 @@ def _layout_obstacle(parent: nn.Module, layout: Layout, processor: str | None, d
         elif kind is nn.Dropout and module.training and module.p:
             obstacle = "dropout is on"
         else:
-            obstacle = _attention_obstacle(module, processor) or _layout_obstacle(module, inner, processor, device)
+            obstacle = _attention_obstacle(module, processors) or _layout_obstacle(module, inner, processors, device)
         if obstacle:
             return obstacle
     return None
 
 
-def _attention_obstacle(module: nn.Module, processor: str | None) -> str | None:
+def _attention_obstacle(module: nn.Module, processors: tuple[str, ...]) -> str | None:
     if "processor" not in module.__dict__ and "processor" not in module._modules:
         return None
     found = type(module.processor)
-    if found.__name__ != processor or not found.__module__.startswith("diffusers."):
+    if found.__name__ not in processors or not found.__module__.startswith("diffusers."):
         return f"attention processor {found.__name__}"
-    for name in ("to_qkv", "to_added_qkv"):
+    for name in JOINS:
         joined = module._modules.get(name)
         if joined is not None and (type(joined) is not JoinedLinear or is_hooked(joined)):
             return f"{name} was replaced or hooked"
@@ -81,7 +85,9 @@ def _attention_obstacle(module: nn.Module, processor: str | None) -> str | None:
 @torch.compiler.assume_constant_result
 def device_obstacle(device: torch.device) -> str | None:
     """The kernels' torch references are slower than the stock forward."""
-    obstacles = (operation.obstacle(device) for operation in (activate, norm_modulate, gated_residual, norm_rope))
+    obstacles = (
+        operation.obstacle(device) for operation in (activate, norm_modulate, gated_residual, norm_rope, row_rope)
+    )
     return next(filter(None, obstacles), None)
 
 
@@ -92,7 +98,8 @@ class FusedForward:
         self.owner, self.fusion, self.layout = Backlink(block), fusion, _layout(block)
         self.__signature__ = inspect.signature(block.forward)
         self.last_call_obstacle: str | None = None
-        self.fixed_obstacle: str | None = None
+        is_unserved = fusion.processors and dispatch_attention_fn is None
+        self.fixed_obstacle = "this diffusers has no attention dispatcher" if is_unserved else None
         # The kinds of arguments on which it has agreed with the stock forward. None if that is one that it knows.
         is_known = fingerprint(type(block), fusion.replaces) in fusion.fingerprints
         self.agreed: set[tuple[Any, ...]] | None = None if is_known else set()
@@ -103,7 +110,7 @@ class FusedForward:
             return "global module hooks"
         return (
             self.fixed_obstacle
-            or _layout_obstacle(self.owner.module, self.layout, self.fusion.processor, device)
+            or _layout_obstacle(self.owner.module, self.layout, self.fusion.processors, device)
             or device_obstacle(device)
         )
 
@@ -124,23 +131,27 @@ class FusedForward:
         block, changed = self.owner.module, f"this release's {self.fusion.block} is new to the fused forward"
         assert self.agreed is not None
         if torch.compiler.is_compiling():
-            return f"{changed}, which is not checked under torch.compile"
+            return _unfused(f"{changed}, which is not checked under torch.compile")
         if (kind := kind_of((args, kwargs))) in self.agreed:
             return self.fusion.forward(block, *args, **kwargs)
-        if has_cache((args, kwargs)):
-            return f"{changed}, which cannot be checked with a cache"
         try:
-            result = self.fusion.forward(block, *args, **kwargs)
+            result = with_copied_caches(functools.partial(self.fusion.forward, block), args, kwargs)
         except (AttributeError, TypeError, ValueError, IndexError):  # It has other arguments or modules by now.
             result = None
         if isinstance(result, str):
             return result
-        if result is not None and agree(result, type(block).forward(block, *args, **kwargs), (args, kwargs)):
+        stock = functools.partial(type(block).forward, block)
+        if result is not None and agree(result, with_copied_caches(stock, args, kwargs), (args, kwargs)):
             self.agreed.add(kind)
-            return result
-        self.fixed_obstacle = f"{changed}, and computes something else"
-        _warn_once(f"Running unfused, and slower: {self.fixed_obstacle}. Upgrade diffusers_omni_quant.")
+            return self.fusion.forward(block, *args, **kwargs)
+        self.fixed_obstacle = _unfused(f"{changed}, and computes something else")
         return self.fixed_obstacle
+
+
+@torch.compiler.assume_constant_result
+def _unfused(reason: str) -> str:
+    _warn_once(f"Running unfused, and slower: {reason}. Upgrade diffusers_omni_quant.")
+    return reason
 
 
 @functools.cache

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.nn import functional
 
 from .guard import Fusion
-from .steps import Modulated, activate_project, add_gated, head_obstacle, joint_attention, norm_project
-
-
-def _feed_forward(x: torch.Tensor, norm: Any, mlp: Any, modulation: Sequence[torch.Tensor]) -> torch.Tensor:
-    shift, scale, gate = modulation[3:]
-    (hidden,) = norm_project(x, norm, scale, shift, mlp.net[0].proj)
-    return add_gated(x, activate_project(mlp.net[2], hidden, None, gelu=True), gate, clip=True)
+from .steps import (
+    Modulated,
+    gelu_feed_forward,
+    head_obstacle,
+    joint_attention,
+)
 
 
 def block_forward(
@@ -51,8 +49,8 @@ def block_forward(
         mask,
     )
     return (
-        _feed_forward(text, block.txt_norm2, block.txt_mlp, text_modulation),
-        _feed_forward(image, block.img_norm2, block.img_mlp, image_modulation),
+        gelu_feed_forward(text, block.txt_norm2, block.txt_mlp, text_modulation[3:], clip=True),
+        gelu_feed_forward(image, block.img_norm2, block.img_mlp, image_modulation[3:], clip=True),
     )
 
 
@@ -69,6 +67,6 @@ FUSIONS = (
             "FeedForward.forward",
         ),
         fingerprints=("72fd096f55ca", "d64164aebb7e"),
-        processor="QwenDoubleStreamAttnProcessor2_0",
+        processors=("QwenDoubleStreamAttnProcessor2_0",),
     ),
 )

@@ -12,14 +12,20 @@ from ..kernels.activate import activate
 from ..kernels.norm import norm_modulate
 from ..kernels.residual import gated_residual
 from ..kernels.rope import norm_rope
-from ..kernels.rows import UNQUANTIZED
-from ..private import private
+from ..kernels.row_rope import row_rope
+from ..kernels.rows import UNQUANTIZED, RowCode
 from ..products import Activations
+from .attention import attention
 from .projection import Projection
 
-dispatch_attention_fn = private(
-    "diffusers.models.attention_dispatch", "dispatch_attention_fn", "fused diffusers blocks"
-)
+Rotation = tuple[torch.Tensor, torch.Tensor]
+
+
+class RMSNorm(NamedTuple):
+    """Stands for a norm whose own attributes say something else."""
+
+    weight: torch.Tensor
+    eps: float
 
 
 class Stream(NamedTuple):
@@ -39,34 +45,92 @@ def project(x: torch.Tensor, *layers: nn.Module) -> list[torch.Tensor]:
     return [Projection(layer, x.device)(activations) for layer in layers]
 
 
+def _common_code(projections: Sequence[Projection]) -> RowCode:
+    code = projections[0].takes
+    return code if all(each.takes == code for each in projections) else UNQUANTIZED
+
+
 def norm_project(
-    x: torch.Tensor, norm: Any, scale: torch.Tensor | None, shift: torch.Tensor | None, *layers: nn.Module
+    x: torch.Tensor,
+    norm: Any,
+    scale: torch.Tensor | None,
+    shift: torch.Tensor | None,
+    *layers: nn.Module,
+    index: torch.Tensor | None = None,
 ) -> Sequence[torch.Tensor]:
-    """Each layer applied to `norm(x) * (1 + scale) + shift`. `norm` is a LayerNorm with no bias, or an RMSNorm."""
+    """Each layer applied to `norm(x) * (1 + scale) + shift`. `norm` is a LayerNorm, less its bias, or an RMSNorm.
+
+    The scale and the shift have a row for each sample or each token, or else the rows that `index` picks from.
+    """
     projections = [Projection(layer, x.device) for layer in layers]
-    code = projections[0].takes if all(each.takes == projections[0].takes for each in projections) else UNQUANTIZED
-    values, scales = norm_modulate(x, norm.weight, scale, shift, norm.eps, isinstance(norm, nn.LayerNorm), *code)
+    code, center = _common_code(projections), isinstance(norm, nn.LayerNorm)
+    values, scales = norm_modulate(x, norm.weight, scale, shift, norm.eps, center, *code, index)
     activations = Activations(values, scales, code, x.dtype)
     return [projection(activations) for projection in projections]
 
 
+def joined_norm_project(
+    xs: Sequence[torch.Tensor], norm: Any, scales: Sequence[Any], shifts: Sequence[Any], *layers: nn.Module
+) -> Sequence[torch.Tensor]:
+    """`norm_project` of several sequences end to end. They are joined once they are rounded, when they are smallest."""
+    if len(xs) == 1:
+        return norm_project(xs[0], norm, scales[0], shifts[0], *layers)
+    projections = [Projection(layer, xs[0].device) for layer in layers]
+    code, center = _common_code(projections), isinstance(norm, nn.LayerNorm)
+    parts = [
+        norm_modulate(x, norm.weight, scale, shift, norm.eps, center, *code, None)
+        for x, scale, shift in zip(xs, scales, shifts, strict=True)
+    ]
+    row_scales = None if code.dtype is None else torch.cat([part[1] for part in parts], 1)
+    activations = Activations(torch.cat([part[0] for part in parts], 1), row_scales, code, xs[0].dtype)
+    return [projection(activations) for projection in projections]
+
+
 def activate_project(
-    layer: nn.Module, gate: torch.Tensor, up: torch.Tensor | None, plain: torch.Tensor | None = None, gelu: bool = False
+    layer: nn.Module,
+    gate: torch.Tensor,
+    up: torch.Tensor | None,
+    plain: torch.Tensor | None = None,
+    activation: str = "silu",
 ) -> torch.Tensor:
-    """`layer(cat(plain, activation(gate) * up))`, where the activation is SiLU or GELU."""
+    """`layer(cat(plain, activation(gate) * up))`, where the activation is "silu", "gelu" or "sigmoid"."""
     projection = Projection(layer, gate.device)
-    values, scales = activate(gate, up, plain, gelu, *projection.takes)
+    values, scales = activate(gate, up, plain, activation, *projection.takes)
     return projection(Activations(values, scales, projection.takes, gate.dtype))
 
 
-def add_gated(x: torch.Tensor, update: torch.Tensor, gate: torch.Tensor | None, clip: bool = False) -> torch.Tensor:
+def add_gated(
+    x: torch.Tensor,
+    update: torch.Tensor,
+    gate: torch.Tensor | None,
+    clip: bool = False,
+    index: torch.Tensor | None = None,
+) -> torch.Tensor:
     """`x + gate * update`. `clip` follows the stock blocks, which keep float16 finite."""
-    return gated_residual(x, update, gate, None, 0.0, clip and x.dtype == torch.float16)
+    return gated_residual(x, update, gate, None, 0.0, clip and x.dtype == torch.float16, index)
+
+
+def gelu_feed_forward(
+    x: torch.Tensor, norm: Any, ff: Any, modulation: Sequence[torch.Tensor], clip: bool = False
+) -> torch.Tensor:
+    """diffusers' `FeedForward` with the tanh form of GELU, its norm and its residual."""
+    shift, scale, gate = modulation
+    (hidden,) = norm_project(x, norm, scale, shift, ff.net[0].proj)
+    return add_gated(x, activate_project(ff.net[2], hidden, None, activation="gelu"), gate, clip)
+
+
+def norm_heads(
+    x: torch.Tensor, norm: Any, heads: int, rotation: Rotation | None = None, halves: int = 0
+) -> torch.Tensor:
+    """A query or key on its own, as [batch, tokens, heads, head size]. With no rotation, the norm is across heads."""
+    if rotation is None:
+        return norm_modulate(x, norm.weight, None, None, norm.eps, False, *UNQUANTIZED, None)[0].unflatten(
+            -1, (heads, -1)
+        )
+    return row_rope(x.unflatten(-1, (heads, -1)), norm.weight, *rotation, norm.eps, halves)
 
 
 def head_obstacle(query_norm: Any) -> str | None:
-    if dispatch_attention_fn is None:
-        return "this diffusers has no attention dispatcher"
     if query_norm is None or query_norm.weight is None:
         return "attention has no query norm"
     return head_size_obstacle(query_norm.weight.shape[0])
@@ -81,8 +145,8 @@ def _table(table: torch.Tensor) -> torch.Tensor:
     return table if table.ndim == 3 else table[None]
 
 
-def attend(attention: Any, streams: Sequence[Stream], mask: torch.Tensor | None) -> torch.Tensor:
-    """Norm, rotate and join the streams, then attend through the user's backend. Gives [batch, tokens, width]."""
+def rotated_streams(streams: Sequence[Stream]) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """The query, key and value of the joined streams, normed by head and rotated."""
     first = streams[0]
     query, key, *joined = norm_rope(
         first.query,
@@ -96,12 +160,11 @@ def attend(attention: Any, streams: Sequence[Stream], mask: torch.Tensor | None)
         first.query_norm.eps,
         halves=False,
     )
-    value = joined[0] if joined else first.value.unflatten(-1, query.shape[2:])
-    processor = attention.processor
-    out = dispatch_attention_fn(
-        query, key, value, mask, backend=processor._attention_backend, parallel_config=processor._parallel_config
-    )
-    return out.flatten(2, 3).to(query.dtype)
+    return query, key, joined[0] if joined else first.value.unflatten(-1, key.shape[2:])
+
+
+def attend(attn: Any, streams: Sequence[Stream], mask: torch.Tensor | None) -> torch.Tensor:
+    return attention(attn, *rotated_streams(streams), mask)
 
 
 class Modulated(NamedTuple):

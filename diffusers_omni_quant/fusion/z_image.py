@@ -12,7 +12,7 @@ from .steps import Stream, activate_project, attend, head_obstacle, norm_project
 
 
 def _add_normed(x: torch.Tensor, update: torch.Tensor, gate: torch.Tensor | None, norm: Any) -> torch.Tensor:
-    return gated_residual(x, update, None if gate is None else gate.tanh(), norm.weight, norm.eps, False)
+    return gated_residual(x, update, None if gate is None else gate.tanh(), norm.weight, norm.eps, False, None)
 
 
 def block_forward(
@@ -61,6 +61,6 @@ FUSIONS = (
             "select_per_token",
         ),
         fingerprints=("68a379bef31f",),
-        processor="ZSingleStreamAttnProcessor",
+        processors=("ZSingleStreamAttnProcessor",),
     ),
 )

@@ -24,7 +24,10 @@ _RING_SHARE = 0.1  # Of the GPU, for the blocks that pass through it.
 
 
 def _rung(auto: AutoConfig, name: str, blueprint: Blueprint) -> BaseConfig:
-    shared = {key: getattr(auto, key) for key in ("modules_to_not_convert", "modules_to_convert", "fused", "trim")}
+    shared = {
+        key: getattr(auto, key)
+        for key in ("modules_to_not_convert", "modules_to_convert", "fused", "trim", "attention")
+    }
     if name == "INT8":
         return INT8Config(**shared)
     # As INT8 packs them. Left dense, they could make a smaller type the larger model.

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import functools
 import types
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
+from diffusers import ModelMixin
 from torch import nn
 
 from ..checkpoints.files import open_shards
 from ..errors import InputError
-from ..fusion import fuse_blocks, unfuse_blocks
+from ..fusion import fuse_blocks, fused_blocks, unfuse_blocks
 from ..fusion.projection import is_hooked
 from ..layers import PackedWeight, QuantizedLinear, packed_layers
 from ..layers.joined import JoinedLinear, JoinProjections
@@ -68,7 +70,11 @@ class SharedQuantizer:
             if hasattr(module, "fuse_projections") and packed_layers(module):
                 module.fuse_projections = JoinProjections(module)
         if self.quantization_config.fused:
-            fuse_blocks(model)
+            fuse_blocks(model, self.quantization_config.attention)
+        if self.quantization_config.attention and isinstance(model, ModelMixin) and not fused_blocks(model):
+            warnings.warn(
+                f"{blueprint.name} keeps its own attention: 8-bit attention needs fused blocks.", stacklevel=2
+            )
 
     def adopt(self, blueprint: Blueprint) -> None:
         """Take on a model that was quantized after its load."""

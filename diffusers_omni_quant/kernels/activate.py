@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
+
 import torch
 from torch.nn import functional
 
@@ -10,16 +13,22 @@ from .rotation import rotate
 from .rows import RowCode, empty_rows, finish_rows, load_row, round_to, row_index, row_offset, store_scale, strided
 from .runtime import Operation, jit, tl
 
+_ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "silu": functional.silu,
+    "gelu": functools.partial(functional.gelu, approximate="tanh"),
+    "sigmoid": torch.sigmoid,
+}
+
 
 def _activate_reference(
     gate: torch.Tensor,
     up: torch.Tensor | None,
     plain: torch.Tensor | None,
-    gelu: bool,
+    activation: str,
     dtype: torch.dtype | None,
     rotation: int,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    values = functional.gelu(gate.float(), approximate="tanh") if gelu else functional.silu(gate.float())
+    values = _ACTIVATIONS[activation](gate.float())
     if up is not None:
         values = values * up
     if plain is not None:
@@ -32,12 +41,14 @@ def _quantize_reference(x: torch.Tensor, dtype: torch.dtype | None, rotation: in
 
 
 @jit
-def _activated(gate: tl.tensor, up: tl.tensor, inside: tl.tensor, GELU: tl.constexpr) -> tl.tensor:
+def _activated(gate: tl.tensor, up: tl.tensor, inside: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
     values = tl.load(gate, mask=inside, other=0.0).to(tl.float32)
-    if GELU:  # The tanh form of GELU, since tanh(z) = 2 sigmoid(2z) - 1.
+    if KIND == "gelu":  # The tanh form of GELU, since tanh(z) = 2 sigmoid(2z) - 1.
         values *= tl.sigmoid(values * (1.5957691216 + 0.0713548163 * values * values))
-    else:
+    elif KIND == "silu":
         values *= tl.sigmoid(values)
+    else:
+        values = tl.where(inside, tl.sigmoid(values), 0.0)
     if up is not None:
         values *= tl.load(up, mask=inside, other=0.0).to(tl.float32)
     return values
@@ -49,7 +60,7 @@ def activate_kernel(
     plain: tl.tensor, plain_batch: tl.tensor, plain_token: tl.tensor,
     gate: tl.tensor, gate_batch: tl.tensor, gate_token: tl.tensor,
     up: tl.tensor, up_batch: tl.tensor, up_token: tl.tensor,
-    PLAIN: tl.constexpr, WIDTH: tl.constexpr, GELU: tl.constexpr, ROTATION: tl.constexpr, CHUNK: tl.constexpr,
+    PLAIN: tl.constexpr, WIDTH: tl.constexpr, KIND: tl.constexpr, ROTATION: tl.constexpr, CHUNK: tl.constexpr,
 ) -> None:  # fmt: skip
     # The row waits in registers until its peak is known. As chunks, since one block of 18432 would round up to 32768.
     chunks: tl.constexpr = (WIDTH + CHUNK - 1) // CHUNK
@@ -66,7 +77,7 @@ def activate_kernel(
                 gate + row_offset(gate_batch, gate_token) + (columns - PLAIN),
                 None if up is None else up + row_offset(up_batch, up_token) + (columns - PLAIN),
                 (columns >= PLAIN) & (columns < WIDTH),
-                GELU,
+                KIND,
             )
             values = values + gated if chunk * CHUNK < PLAIN else gated
         if dtype.primitive_bitwidth == 8:
@@ -98,7 +109,7 @@ def _launch(
     gate: torch.Tensor | None,
     up: torch.Tensor | None,
     plain: torch.Tensor | None,
-    gelu: bool,
+    activation: str,
     dtype: torch.dtype | None,
     rotation: int,
 ) -> tuple[torch.Tensor, torch.Tensor]:
@@ -112,13 +123,13 @@ def _launch(
     _launcher(
         (tokens, batch, 1), warps, out, scales,
         *strided(plain, (batch, tokens, plain_width)), *strided(gate, first.shape), *strided(up, first.shape),
-        plain_width, width, gelu, rotation, chunk,
+        plain_width, width, activation, rotation, chunk,
     )  # fmt: skip
     return out, scales
 
 
 def _launch_quantize(x: torch.Tensor, dtype: torch.dtype | None, rotation: int) -> tuple[torch.Tensor, torch.Tensor]:
-    return _launch(None, None, x, False, dtype, rotation)
+    return _launch(None, None, x, "silu", dtype, rotation)
 
 
 activate = Operation("activate", _activate_reference, _launch)

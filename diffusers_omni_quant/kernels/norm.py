@@ -1,4 +1,7 @@
-"""LayerNorm or RMSNorm, then `* (1 + scale) + shift`, quantized per token if asked."""
+"""LayerNorm or RMSNorm, then `* (1 + scale) + shift`, quantized per token if asked.
+
+With `index`, each token takes that row of the scale and the shift.
+"""
 
 from __future__ import annotations
 
@@ -11,11 +14,14 @@ from .rows import (
     empty_rows,
     finish_rows,
     load_row,
+    picked,
+    picked_offset,
     round_to,
     row_index,
     row_offset,
     store_scale,
     strided,
+    table_shape,
     whole_row_tiling,
 )
 from .runtime import Operation, jit, tl
@@ -30,6 +36,7 @@ def _reference(
     center: bool,
     dtype: torch.dtype | None,
     rotation: int,
+    index: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     values = x.float()
     if center:
@@ -38,15 +45,15 @@ def _reference(
     if weight is not None:
         values = values * weight
     if scale is not None:
-        values = values * (1 + scale.float())
+        values = values * (1 + picked(scale, index).float())
     if shift is not None:
-        values = values + shift
+        values = values + picked(shift, index)
     return finish_rows(values, x.dtype, RowCode(dtype, rotation))
 
 
 @jit
 def norm_kernel(
-    out: tl.tensor, scales: tl.tensor, weight: tl.tensor,
+    out: tl.tensor, scales: tl.tensor, weight: tl.tensor, index: tl.tensor,
     x: tl.tensor, x_batch: tl.tensor, x_token: tl.tensor,
     scale: tl.tensor, scale_batch: tl.tensor, scale_token: tl.tensor,
     shift: tl.tensor, shift_batch: tl.tensor, shift_token: tl.tensor,
@@ -60,9 +67,9 @@ def norm_kernel(
     if weight is not None:
         values *= load_row(weight, columns, WIDTH)
     if scale is not None:
-        values *= 1 + load_row(scale + row_offset(scale_batch, scale_token), columns, WIDTH)
+        values *= 1 + load_row(scale + picked_offset(scale_batch, scale_token, index), columns, WIDTH)
     if shift is not None:
-        values += load_row(shift + row_offset(shift_batch, shift_token), columns, WIDTH)
+        values += load_row(shift + picked_offset(shift_batch, shift_token, index), columns, WIDTH)
     dtype: tl.constexpr = out.dtype.element_ty
     if dtype.primitive_bitwidth == 8:
         values = rotate(values, ROTATION)
@@ -82,13 +89,14 @@ def _launch(
     center: bool,
     dtype: torch.dtype | None,
     rotation: int,
+    index: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     batch, tokens, width = x.shape
     out, scales = empty_rows(x, width, dtype)
-    block, warps = whole_row_tiling(width)
+    (block, warps), rows = whole_row_tiling(width), table_shape(x, scale, index)
     _launcher(
         (tokens, batch, 1), warps,
-        out, scales, weight, *strided(x, x.shape), *strided(scale, x.shape), *strided(shift, x.shape),
+        out, scales, weight, index, *strided(x, x.shape), *strided(scale, rows), *strided(shift, rows),
         eps, center, rotation, width, block,
     )  # fmt: skip
     return out, scales

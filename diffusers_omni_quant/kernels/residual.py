@@ -1,11 +1,14 @@
-"""`x + gate * update`, where the update may pass an RMSNorm first and the sum may be clipped to float16's range."""
+"""`x + gate * update`, where the update may pass an RMSNorm first and the sum may be clipped to float16's range.
+
+With `index`, each token takes that row of the gate.
+"""
 
 from __future__ import annotations
 
 import torch
 
 from .launcher import Launcher
-from .rows import load_row, row_index, row_offset, strided, whole_row_tiling
+from .rows import load_row, picked, picked_offset, row_index, row_offset, strided, table_shape, whole_row_tiling
 from .runtime import Operation, jit, tl
 
 
@@ -16,19 +19,20 @@ def _reference(
     norm_weight: torch.Tensor | None,
     eps: float,
     clip: bool,
+    index: torch.Tensor | None = None,
 ) -> torch.Tensor:
     values = update.float()
     if norm_weight is not None:
         values = values * torch.rsqrt(values.square().mean(-1, keepdim=True) + eps) * norm_weight
     if gate is not None:
-        values = values * gate
+        values = values * picked(gate, index)
     values = values + x
     return (values.clamp(-65504, 65504) if clip else values).to(x.dtype).contiguous()
 
 
 @jit
 def residual_kernel(
-    out: tl.tensor, norm_weight: tl.tensor,
+    out: tl.tensor, norm_weight: tl.tensor, index: tl.tensor,
     x: tl.tensor, x_batch: tl.tensor, x_token: tl.tensor,
     update: tl.tensor, update_batch: tl.tensor, update_token: tl.tensor,
     gate: tl.tensor, gate_batch: tl.tensor, gate_token: tl.tensor,
@@ -40,7 +44,7 @@ def residual_kernel(
     if norm_weight is not None:
         values *= tl.rsqrt(tl.sum(values * values) / WIDTH + EPS) * load_row(norm_weight, columns, WIDTH)
     if gate is not None:
-        values *= load_row(gate + row_offset(gate_batch, gate_token), columns, WIDTH)
+        values *= load_row(gate + picked_offset(gate_batch, gate_token, index), columns, WIDTH)
     values += stream
     if CLIP:
         values = tl.clamp(values, -65504.0, 65504.0, propagate_nan=tl.PropagateNan.ALL)
@@ -57,13 +61,14 @@ def _launch(
     norm_weight: torch.Tensor | None,
     eps: float,
     clip: bool,
+    index: torch.Tensor | None = None,
 ) -> torch.Tensor:
     batch, tokens, width = x.shape
     out = x.new_empty(x.shape)
-    block, warps = whole_row_tiling(width)
+    (block, warps), rows = whole_row_tiling(width), table_shape(x, gate, index)
     _launcher(
         (tokens, batch, 1), warps,
-        out, norm_weight, *strided(x, x.shape), *strided(update, x.shape), *strided(gate, x.shape),
+        out, norm_weight, index, *strided(x, x.shape), *strided(update, x.shape), *strided(gate, rows),
         eps, clip, width, block,
     )  # fmt: skip
     return out

@@ -66,6 +66,19 @@ def strided(x: torch.Tensor | None, shape: tuple[int, ...]) -> tuple[torch.Tenso
     return x, batch_stride if batch > 1 else 0, token_stride if tokens > 1 else 0
 
 
+def table_shape(x: torch.Tensor, table: torch.Tensor | None, index: torch.Tensor | None) -> tuple[int, ...]:
+    """The shape that a modulation broadcasts to. With `index`, it has the rows among which each token picks one."""
+    if index is None or table is None:
+        return x.shape
+    if index.shape != x.shape[1:2] or not index.is_contiguous():
+        raise ValueError(f"An index of shape {tuple(index.shape)} does not list the tokens of {tuple(x.shape)}.")
+    return x.shape[0], table.shape[1], x.shape[2]
+
+
+def picked(table: torch.Tensor, index: torch.Tensor | None) -> torch.Tensor:
+    return table if index is None else table[:, index.long()]
+
+
 def whole_row_tiling(width: int) -> tuple[int, int]:
     """Block size and warps for a kernel that holds a row in one block."""
     block = 1 << (width - 1).bit_length()
@@ -75,6 +88,12 @@ def whole_row_tiling(width: int) -> tuple[int, int]:
 @jit
 def row_offset(batch_stride: tl.tensor, token_stride: tl.tensor) -> tl.tensor:
     return tl.program_id(1).to(tl.int64) * batch_stride + tl.program_id(0).to(tl.int64) * token_stride
+
+
+@jit
+def picked_offset(batch_stride: tl.tensor, token_stride: tl.tensor, index: tl.tensor) -> tl.tensor:
+    token = tl.program_id(0) if index is None else tl.load(index + tl.program_id(0))
+    return tl.program_id(1).to(tl.int64) * batch_stride + token.to(tl.int64) * token_stride
 
 
 @jit

@@ -10,7 +10,7 @@ from torch import nn
 from .backlink import Backlink
 from .base import WeightProxy
 
-_JOINS = {
+JOINS = {
     "to_qkv": ("to_q", "to_k", "to_v"),
     "to_kv": ("to_k", "to_v"),
     "to_added_qkv": ("add_q_proj", "add_k_proj", "add_v_proj"),
@@ -66,7 +66,7 @@ class JoinProjections:
         if not getattr(attention, "_supports_qkv_fusion", True):
             return
         # Attention classes differ in which joins they use, and an unused one costs nothing.
-        for name, names in _JOINS.items():
+        for name, names in JOINS.items():
             widths = {getattr(getattr(attention, part, None), "in_features", None) for part in names}
             if len(widths) == 1 and None not in widths and not hasattr(attention, name):
                 setattr(attention, name, JoinedLinear(attention, names))

@@ -15,6 +15,7 @@ from ..kernels.accumulate import add_product
 from ..kernels.rows import UNQUANTIZED, RowCode
 from ..products import DENSE, PRODUCTS, Activations
 from .base import PackedWeight
+from .sharing import rounded_once
 
 LOW_RANK_KEYS = ("delta_down", "delta_up")  # Without "lora" in them, or peft takes them for its own.
 
@@ -97,7 +98,8 @@ class QuantizedLinear(PackedWeight, nn.Linear):  # type: ignore[override]
         if device_type != "meta" and torch.is_autocast_enabled(device_type):
             x = x.to(torch.get_autocast_dtype(device_type))
         if not (torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad))):
-            out = self.multiply(Activations(x), self.code_on(x.device))
+            code = self.code_on(x.device)
+            out = self.multiply(rounded_once(input, x, code, self), code)
         elif torch.compiler.is_compiling():
             out = functional.linear(x, self.decode(x.dtype), bias)
         else:

@@ -27,7 +27,7 @@ GGUF_SUFFIX, SAFETENSORS_SUFFIX = ".gguf", ".safetensors"
 QUANT_TYPES = (*ggml.ENCODABLE, *ggml.RECIPES)
 
 # Version 1's reader refuses these, so they are saved only where they are used.
-_SINCE_VERSION_2 = ("modules_to_convert", "weights")
+_SINCE_VERSION_2 = ("modules_to_convert", "weights", "attention")
 
 Patterns = str | Iterable[str] | None
 Reference = str | os.PathLike[str]
@@ -82,6 +82,7 @@ def _switch(argument: str, given: bool) -> bool:
 
 
 class BaseConfig(QuantizationConfigMixin, TransformersConfigMixin):
+    attention: str | None = None  # Also for a config that an earlier release pickled.
     references: ClassVar[tuple[str, ...]] = ("weights",)
     """The arguments that name files. All but `mmproj` are names for one thing."""
     packs_modulation: ClassVar[bool] = False
@@ -94,11 +95,15 @@ class BaseConfig(QuantizationConfigMixin, TransformersConfigMixin):
         converted: Patterns,
         fused: bool,
         trim: bool,
+        attention: str | None,
     ) -> None:
         self.quant_method, self.weights = method, _reference("weights", weights)
         self.modules_to_not_convert, self.modules_to_convert = _patterns(excluded), _patterns(converted)
         self.fused = _switch("fused", fused)
         self.trim = _switch("trim", trim)
+        self.attention = None if attention is None else one_of("attention", attention, ("int8",))
+        if attention is not None and not fused:
+            raise InputError("8-bit attention runs in fused blocks, so it does not go with fused=False.")
         self.plan: Plan | None = None  # Set on the copy that a loaded model holds.
 
     @property
@@ -223,6 +228,7 @@ class FP8Config(_EightBitConfig):
         modules_to_convert: Patterns of sensitive layers and token tables to pack too. They stay weight-only.
         fused: Whether to run fused blocks where the model has them.
         trim: Skip the parts of a text encoder that plain text-to-image never reads.
+        attention: "int8" runs long attention in 8 bits, in fused blocks.
     """
 
     references = ("fp8_model", "weights")
@@ -238,8 +244,9 @@ class FP8Config(_EightBitConfig):
         modules_to_convert: Patterns = None,
         fused: bool = True,
         trim: bool = False,
+        attention: str | None = None,
     ) -> None:
-        super().__init__(Method.FP8, weights, modules_to_not_convert, modules_to_convert, fused, trim)
+        super().__init__(Method.FP8, weights, modules_to_not_convert, modules_to_convert, fused, trim, attention)
         self.activation_scheme = one_of("activation_scheme", activation_scheme, ("dynamic", "none"))
         self.fp8_model = self._take_old_name("fp8_model", fp8_model)
 
@@ -263,8 +270,9 @@ class INT8Config(_EightBitConfig):
         modules_to_convert: Patterns = None,
         fused: bool = True,
         trim: bool = False,
+        attention: str | None = None,
     ) -> None:
-        super().__init__(Method.INT8, weights, modules_to_not_convert, modules_to_convert, fused, trim)
+        super().__init__(Method.INT8, weights, modules_to_not_convert, modules_to_convert, fused, trim, attention)
         self.activation_scheme = one_of("activation_scheme", activation_scheme, ("dynamic", "none"))
 
 
@@ -285,8 +293,11 @@ class AutoConfig(INT8Config):
         modules_to_convert: Patterns = None,
         fused: bool = True,
         trim: bool = False,
+        attention: str | None = None,
     ) -> None:
-        super().__init__(modules_to_not_convert, modules_to_convert=modules_to_convert, fused=fused, trim=trim)
+        super().__init__(
+            modules_to_not_convert, modules_to_convert=modules_to_convert, fused=fused, trim=trim, attention=attention
+        )
 
 
 class GGUFConfig(BaseConfig):
@@ -303,6 +314,7 @@ class GGUFConfig(BaseConfig):
         layer_types: With `quant_type`, another type for some layer patterns. The first match wins.
         fused: Whether to run fused blocks where the model has them.
         trim: Skip the parts of a text encoder that plain text-to-image never reads.
+        attention: "int8" runs long attention in 8 bits, in fused blocks.
     """
 
     references = ("gguf_model", "weights", "mmproj")
@@ -320,8 +332,9 @@ class GGUFConfig(BaseConfig):
         layer_types: Mapping[str, str] | None = None,
         fused: bool = True,
         trim: bool = False,
+        attention: str | None = None,
     ) -> None:
-        super().__init__(Method.GGUF, weights, modules_to_not_convert, modules_to_convert, fused, trim)
+        super().__init__(Method.GGUF, weights, modules_to_not_convert, modules_to_convert, fused, trim, attention)
         if weights is None and (gguf_model is None) == (quant_type is None):
             raise InputError("GGUFConfig takes either gguf_model, a file to load, or quant_type, to quantize at load.")
         if mmproj is not None and ((gguf_model or weights) is None or trim):

@@ -12,7 +12,7 @@ from ..errors import InputError
 from ..formats import FORMATS
 from ..products import DENSE, PRODUCTS
 
-_KEYS = {"layers", "absent", "digest"}
+_KEYS = {"layers", "absent", "digest", "error_shares"}
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,8 @@ class Plan:
     version: int = 1
     """The oldest format version that can hold it."""
     saved_digest: str | None = field(default=None, compare=False)
+    error_shares: dict[str, float] = field(default_factory=dict)
+    """For a model that was planned to a size, each layer's share of the output's squared error."""
 
     def digest(self) -> str:
         """Some formats have rows of one size, as Q4_0 and Q4_K do, so an edited plan can fit the weights."""
@@ -49,13 +51,16 @@ class Plan:
             {"format": layer.format, **product(layer), "note": layer.note, "names": names}
             for layer, names in groups.items()
         ]
-        return {"layers": layers, "absent": self.absent, "digest": self.digest()}
+        shares = {"error_shares": self.error_shares} if self.error_shares else {}
+        return {"layers": layers, "absent": self.absent, "digest": self.digest(), **shares}
 
     @classmethod
     def from_dict(cls, data: Any, version: int) -> Plan:
-        _check_keys(data, _KEYS, optional={"digest"})
+        _check_keys(data, _KEYS, optional={"digest", "error_shares"})
         groups, absent = _typed(data, "layers", list), _typed(data, "absent", dict)
         plan = cls({}, {name: _typed(absent, name, str) for name in absent}, version, data.get("digest"))
+        shares = _typed(data, "error_shares", dict) if "error_shares" in data else {}
+        plan.error_shares = {name: _typed(shares, name, float) for name in shares}
         for group in groups:
             _check_keys(group, {"format", "fp8_matmul" if version == 1 else "product", "note", "names"})
             if version == 1:

@@ -17,6 +17,7 @@ METERS = ("synchronize", "reset_peak_memory_stats", "max_memory_allocated", "max
 SMALL_MODELS = {
     "dev": TRANSFORMERS["flux2"],
     "qwen-image": TRANSFORMERS["qwen_image"],
+    "wan": TRANSFORMERS["wan"],
     "z-image": TRANSFORMERS["z_image"],
     "mistral": functools.partial(mistral3, num_hidden_layers=32, intermediate_size=256, head_dim=64),
 }
@@ -53,6 +54,7 @@ def work(tmp_path_factory):
         pytest.param("dev", "Q4_K+cap8", "decode, dense GEMM; fused blocks", marks=pytest.mark.gpu),
         ("qwen-image", "int8+shapes", "decode, dense GEMM; fused blocks"),
         ("z-image", "fp8+shapes", "FP8 GEMM; fused blocks"),
+        ("wan", "fp8+attention", "there are under 4096 queries or keys)"),
         ("mistral", "bf16", None),
         ("mistral", "fp8+trim", "FP8 GEMM; fused blocks"),
     ],

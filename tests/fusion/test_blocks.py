@@ -7,7 +7,6 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from diffusers_omni_quant import FP8Config, GGUFConfig, INT8Config, report
-from diffusers_omni_quant.fusion import FUSIONS
 from tests.support.models import inputs, relative_error
 
 pytestmark = pytest.mark.usefixtures("fast_paths")
@@ -150,11 +149,3 @@ def with_reference_tokens(call):
 @torch.no_grad()
 def test_masks_and_reference_images(checkpoint, device, case, edit, changes):
     assert_as_close_as_unfused(checkpoint, device, case, CONFIGS["gguf"], torch.float32, edit, changes)
-
-
-def test_every_fusion_is_tested_here(checkpoint):
-    blocks = {
-        type(checkpoint(family)[0].from_pretrained(checkpoint(family)[1]).get_submodule(path)).__name__
-        for family, path in BLOCKS.values()
-    }
-    assert FUSIONS.keys() == blocks

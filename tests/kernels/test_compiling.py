@@ -2,7 +2,18 @@
 
 import pytest
 
-from diffusers_omni_quant.kernels import activate, fp8_decode, int8_decode, norm, residual, rope, scaled_gemm, tiles
+from diffusers_omni_quant.kernels import (
+    activate,
+    attention,
+    fp8_decode,
+    int8_decode,
+    norm,
+    residual,
+    rope,
+    row_rope,
+    scaled_gemm,
+    tiles,
+)
 from tests.support.triton_tools import INTERPRETED, compile_for_gpu
 
 pytest.importorskip("triton")
@@ -12,22 +23,30 @@ ARCHITECTURES = (80, 86, 89, 90, 120)
 CONSUMER_SHARED_MEMORY = 99 * 1024
 CONSTANTS = {"EPS": 1e-6, "WIDTH": 1536, "BLOCK": 2048, "PLAIN": 256, "CHUNK": 1024, "ROWS": 32, "STEP": 512}
 HEADS = {"HEADS": 6, "KEY_HEADS": 2, "SIZE": 128, "GROUP": 8}
-SWITCHES = {"CENTER": True, "CLIP": True, "GELU": False, "HALVES": True, "RAGGED": False}
-TYPES = {"scales": "*fp32", "x_scales": "*fp32", "packed": "*u8", "codes": "*i8", "cosine": "*fp32"}
-NUMBERS = ("_batch", "_token", "tokens", "width", "depth", "size_class")
+SWITCHES = {
+    "CENTER": True,
+    "CLIP": True,
+    "KIND": "sigmoid",
+    "ACROSS": True,
+    "HALF": 48,
+    "HALVES": True,
+    "RAGGED": False,
+}
+TYPES = {"scales": "*fp32", "x_scales": "*fp32", "packed": "*u8", "codes": "*i8", "cosine": "*fp32", "index": "*i64"}
+NUMBERS = ("_batch", "_token", "tokens", "width", "depth", "size_class", "_head", "tiles")
 
 ROW_KERNELS = pytest.mark.parametrize("kernel", [activate.activate_kernel, norm.norm_kernel], ids=["activate", "norm"])
 
 
-def build(kernel, arch, rotation=1, tile=None, **types):
-    known = CONSTANTS | HEADS | SWITCHES | {"ROTATION": rotation}
+def build(kernel, arch, rotation=1, tile=None, options=None, **types):
+    known = CONSTANTS | HEADS | SWITCHES | {"ROTATION": rotation, "QUERIES": attention.QUERIES, "KEYS": attention.KEYS}
     known |= dict(zip(("ROWS", "COLUMNS", "STEP"), tile.shape, strict=True)) if tile else {}
     signature = {
         name: "i32" if name.endswith(NUMBERS) else (TYPES | types).get(name, "*bf16")
         for name in kernel.arg_names
         if name not in known
     }
-    options = {"num_warps": tile.warps, "num_stages": tile.stages} if tile else {}
+    options = {"num_warps": tile.warps, "num_stages": tile.stages} if tile else options or {}
     constants = {name: known[name] for name in kernel.arg_names if name in known}
     return compile_for_gpu(kernel, arch, signature, constants, **options)
 
@@ -39,6 +58,7 @@ def build(kernel, arch, rotation=1, tile=None, **types):
         norm.norm_kernel,
         residual.residual_kernel,
         rope.rope_kernel,
+        row_rope.row_rope_kernel,
         fp8_decode.fp8_decode_kernel,
         int8_decode.int8_decode_kernel,
         int8_decode.thin_product_kernel,
@@ -86,3 +106,15 @@ def test_the_tma_product_fits_hopper():
     compiled = build(scaled_gemm.tma_kernel, 90, tile=scaled_gemm.TMA_TILE, **types)
     assert "cp.async.bulk.tensor" in compiled.asm["ptx"] and "wgmma" in compiled.asm["ptx"]
     assert compiled.metadata.shared <= 227 * 1024
+
+
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+def test_attention_runs_on_the_8_bit_units_and_fits_a_consumer_card(arch):
+    types = dict.fromkeys(("key_scales", "value_scales", "key_mean", "key_bias"), "*fp32")
+    types |= {"keys": "*i8", "values": "*fp8e4nv" if arch >= 89 else "*fp16"}
+    options = {"num_warps": attention.WARPS, "num_stages": attention.STAGES}
+    packing = build(attention.packing_kernel, arch, **types)
+    compiled = build(attention.attention_kernel, arch, options=options, **types)
+    assert ".s32.s8.s8" in compiled.asm["ptx"]
+    assert (".f32.e4m3.e4m3" in compiled.asm["ptx"]) == (arch >= 89)
+    assert max(packing.metadata.shared, compiled.metadata.shared) <= CONSUMER_SHARED_MEMORY

@@ -13,6 +13,7 @@ from diffusers_omni_quant.kernels.fp8_decode import fp8_decode
 from diffusers_omni_quant.kernels.norm import norm_modulate
 from diffusers_omni_quant.kernels.residual import gated_residual
 from diffusers_omni_quant.kernels.rope import norm_rope
+from diffusers_omni_quant.kernels.row_rope import row_rope
 from diffusers_omni_quant.kernels.rows import E4M3, UNQUANTIZED, RowCode
 from tests.support.exact import relative_error, rotate_exactly
 
@@ -85,7 +86,7 @@ def test_int8_does_not_hide_what_is_not_finite(implementation, device, value):
 def test_a_group_may_straddle_the_plain_and_the_gated_part(implementation, normal):
     gate, plain, code = normal(1, 2, 1152, torch.float32), normal(1, 2, 384, torch.float32), RowCode(torch.int8, 256)
     expected = torch.cat([plain, functional.silu(gate.double())], -1)
-    assert_rows(implementation(activate)(gate, None, plain, False, *code), expected, torch.float32, code)
+    assert_rows(implementation(activate)(gate, None, plain, "silu", *code), expected, torch.float32, code)
 
 
 @pytest.mark.kernel
@@ -103,14 +104,15 @@ def test_quantize_kernel_gives_the_bytes_of_the_reference(normal, code):
 
 @dtypes
 @quantizing
-@pytest.mark.parametrize("form", ["swiglu", "swiglu after attention", "gelu"])
+@pytest.mark.parametrize("form", ["swiglu", "swiglu after attention", "gelu", "sigmoid"])
 def test_activate(implementation, normal, dtype, code, form):
     gate, up, plain = normal(2, 3, 1216, dtype) * 3, normal(2, 3, 1216, dtype), normal(2, 3, 448, dtype)
     swiglu = functional.silu(gate.double()) * up
     arguments, expected = {
-        "swiglu": ((up, None, False), swiglu),
-        "swiglu after attention": ((up, plain, False), torch.cat([plain, swiglu], -1)),
-        "gelu": ((None, None, True), functional.gelu(gate.double(), approximate="tanh")),
+        "swiglu": ((up, None, "silu"), swiglu),
+        "swiglu after attention": ((up, plain, "silu"), torch.cat([plain, swiglu], -1)),
+        "gelu": ((None, None, "gelu"), functional.gelu(gate.double(), approximate="tanh")),
+        "sigmoid": ((up, None, "sigmoid"), gate.double().sigmoid() * up),
     }[form]
     assert_rows(implementation(activate)(gate, *arguments, *code), expected, dtype, code)
 
@@ -151,6 +153,17 @@ def test_gated_residual(implementation, normal, dtype, normed):
         relative_error(implementation(gated_residual)(x, update, gate, weight, 1e-5, False), x + gate * added)
         < ROUNDING[dtype]
     )
+
+
+@pytest.mark.parametrize("kind", [torch.bool, torch.int64], ids=str)
+@pytest.mark.parametrize("tables", [1, 2], ids=["shared", "per sample"])
+def test_each_token_takes_the_modulation_that_its_index_picks(implementation, normal, device, kind, tables):
+    x, (scale, shift, gate) = normal(2, 5, 96, torch.float32), normal(tables, 4, 288, torch.float32).chunk(3, -1)
+    index = torch.tensor([3, 0, 0, 2, 1], device=device).to(kind)
+    scales, shifts, gates = (table.double()[:, index.long()] for table in (scale, shift, gate))
+    normed = implementation(norm_modulate)(x, None, scale, shift, 1e-6, True, *UNQUANTIZED, index)[0]
+    assert relative_error(normed, functional.layer_norm(x.double(), (96,), eps=1e-6) * (1 + scales) + shifts) < 2e-6
+    assert relative_error(implementation(gated_residual)(x, x, gate, None, 0.0, False, index), x + gates * x) < 2e-6
 
 
 def test_residual_clips_float16(implementation, device):
@@ -211,6 +224,24 @@ def test_rope_by_halves_with_fewer_key_heads(implementation, normal, dtype, norm
 
 
 @dtypes
+@pytest.mark.parametrize("halves", [0, 16, 12], ids=["adjacent", "halves", "partial"])
+@pytest.mark.parametrize("across", [False, True], ids=["by head", "across heads"])
+def test_row_rope(implementation, normal, device, dtype, halves, across):
+    heads, size = 5, 32
+    x, weight = normal(2, 3, heads * size, dtype), normal(1, 1, heads * size if across else size, dtype).flatten()
+    angles = torch.randn(*((2, 3, heads) if across else (1, 3, 1)), halves or size // 2, device=device) * 3
+    tables = [table if halves else table.repeat_interleave(2, -1) for table in (angles.cos(), angles.sin())]
+    expected = functional.rms_norm(x.double().unflatten(-1, (-1, len(weight))), weight.shape, weight.double(), 1e-6)
+    expected = expected.view(2, 3, heads, size)
+    real, imaginary = (slice(halves), slice(halves, 2 * halves)) if halves else (slice(0, None, 2), slice(1, None, 2))
+    turned = torch.complex(expected[..., real], expected[..., imaginary]) * torch.exp(1j * angles.double())
+    expected[..., real], expected[..., imaginary] = turned.real, turned.imag
+
+    out = implementation(row_rope)(x.unflatten(-1, (heads, size)), weight, *tables, 1e-6, halves)
+    assert relative_error(out, expected) < ROUNDING[dtype]
+
+
+@dtypes
 def test_every_e4m3_value_decodes_exactly(implementation, device, dtype):
     codes = torch.tensor([code for code in range(256) if code & 0x7F != 0x7F], dtype=torch.uint8).repeat(3, 9)
     scales = torch.tensor([1.0, 3e-4, 17.0])
@@ -232,11 +263,12 @@ def test_offsets_past_two_to_the_31(device):
     x = torch.randn(1, tokens, width, device=device, dtype=torch.bfloat16)
     weight, table = x[0, 0, :128].clone(), torch.randn(1, tokens, 128, device=device)
     calls = {
-        activate: lambda x, _: (x, x, None, False, *UNQUANTIZED),
+        activate: lambda x, _: (x, x, None, "silu", *UNQUANTIZED),
         quantize_tokens: lambda x, _: (x, *INT8),
         norm_modulate: lambda x, _: (x, None, x, x, 1e-6, True, *UNQUANTIZED),
         gated_residual: lambda x, _: (x, x, x, None, 0.0, False),
         norm_rope: lambda x, table: (x, [x], [x], [], [weight], [weight], [table], [], 1e-6, False),
+        row_rope: lambda x, table: (x.unflatten(-1, (-1, 128)), weight, table[:, :, None], table[:, :, None], 1e-6, 0),
     }
     for operation, arguments in calls.items():
         whole, end = operation.kernel(*arguments(x, table)), operation.reference(*arguments(x[:, -4:], table[:, -4:]))

@@ -12,6 +12,7 @@ import torch
 from diffusers_omni_quant import ggml
 from diffusers_omni_quant.kernels import fp8_gemm, runtime, scaled_gemm
 from diffusers_omni_quant.kernels.activate import activate, quantize_tokens
+from diffusers_omni_quant.kernels.attention import int8_attention
 from diffusers_omni_quant.kernels.launcher import Launcher
 from diffusers_omni_quant.kernels.norm import norm_modulate
 from diffusers_omni_quant.kernels.residual import gated_residual
@@ -114,8 +115,9 @@ def test_custom_ops_describe_themselves_to_the_compiler(device):
     x = torch.randn(2, 3, 64, device=device)
     checks = ("test_schema", "test_faketensor")
     for operation, arguments in {
-        activate: (x, x, x, False, torch.int8, 64),
+        activate: (x, x, x, "silu", torch.int8, 64),
         norm_modulate: (x, None, x, x, 1e-6, True, None, 1),
+        int8_attention: (x[None], x[None], x[None], None, torch.float16),
         gated_residual: (x, x, x, None, 0.0, True),
     }.items():
         assert set(torch.library.opcheck(operation.custom_op, arguments, test_utils=checks).values()) == {"SUCCESS"}

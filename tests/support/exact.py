@@ -20,3 +20,11 @@ def hadamard(size):
 
 def rotate_exactly(x, group):
     return (x.double().unflatten(-1, (-1, group)) @ hadamard(group).to(x.device)).flatten(-2)
+
+
+def assert_like_attention(actual, query, key, value, mask=None):
+    """Tensors are [batch, tokens, heads, head size]."""
+    exact = (x.double().transpose(1, 2) for x in (query, key, value))
+    expected = torch.nn.functional.scaled_dot_product_attention(*exact, mask, enable_gqa=True).transpose(1, 2)
+    assert torch.cosine_similarity(actual.double().flatten(), expected.flatten(), 0) >= 0.999
+    assert relative_error(actual, expected) < 0.05
