@@ -1,6 +1,7 @@
 """INT8, FP8 and GGUF for plain diffusers pipelines. Importing the package registers its backends."""
 
 from . import miniature
+from .calibration import calibrate
 from .export import export_gguf
 from .hosts import patches as _patches
 from .hosts.in_place import quantize
@@ -14,6 +15,7 @@ __all__ = [
     "FP8Config",
     "GGUFConfig",
     "INT8Config",
+    "calibrate",
     "compare",
     "export_gguf",
     "fit",

@@ -20,11 +20,11 @@ FORMATS = ("INT8", "FP8", "Q8_0", "Q4_K", "Q2_K")
 PICTURES, STEPS = 4, 20
 
 
-def pictures(unet):
+def pictures(unet, seed=0, count=PICTURES):
     pipeline = diffusers.DDIMPipeline(unet, diffusers.DDIMScheduler.from_pretrained(MODEL))
     pipeline.set_progress_bar_config(disable=True)
-    generator = torch.Generator().manual_seed(0)
-    return torch.from_numpy(pipeline(PICTURES, generator, num_inference_steps=STEPS, output_type="np").images)
+    generator = torch.Generator().manual_seed(seed)
+    return torch.from_numpy(pipeline(count, generator, num_inference_steps=STEPS, output_type="np").images)
 
 
 def psnr(actual, expected):

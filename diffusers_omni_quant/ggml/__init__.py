@@ -3,6 +3,7 @@
 from .block_format import BlockFormat
 from .decoding import decode, decode_obstacle, decode_to_operand, has_finite_scales
 from .encoding import ENCODABLE, encode
+from .feedback import Feedback
 from .formats import FLOAT_TYPES, FORMATS, row_bytes
 from .header import Header, TensorInfo, describe_other_file, parse_header
 from .reader import merge_headers, part_names, read_bytes
@@ -15,6 +16,7 @@ __all__ = [
     "FORMATS",
     "RECIPES",
     "BlockFormat",
+    "Feedback",
     "Header",
     "PendingTensor",
     "TensorInfo",

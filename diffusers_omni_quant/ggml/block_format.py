@@ -11,6 +11,8 @@ import gguf
 import numpy as np
 import torch
 
+from .fitting import Grid
+
 
 @dataclass(frozen=True)
 class BlockFormat:
@@ -19,8 +21,10 @@ class BlockFormat:
     """uint8 `[blocks, block_bytes]` to float32 `[blocks, block_size]`."""
     decode_run: Any = None
     """The same as a Triton function, for a few adjacent weights of a block: see `decode_kernel`."""
-    encode: Callable[[torch.Tensor], torch.Tensor] | None = None
-    """Finite float32 `[blocks, block_size]` to uint8 `[blocks, block_bytes]`."""
+    fit: Callable[[torch.Tensor, torch.Tensor | None], Grid] | None = None
+    """The grid for finite float32 `[blocks, block_size]`, given each weight's importance or None."""
+    pack: Callable[..., torch.Tensor] | None = None
+    """int8 codes on such a grid, and its fields, to uint8 `[blocks, block_bytes]`."""
     widest_run: int = 16
     """How many adjacent weights `decode_run` can decode in one call."""
     table: Callable[[], np.ndarray] | None = None

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from ..checkpoints.stored import in_memory
+from ..checkpoints.stored import Stored, in_memory
 from ..errors import InputError
 from ..layers import packed_layers
 from ..loading.applying import apply_plan, suppliers
@@ -49,7 +49,9 @@ def quantize(pipeline_or_model: Target, spec: Any) -> Target:
         configs = assign(settings, {name: type(model) for name, model in models.items()})
     else:
         raise InputError(f"{spec!r} holds no setting of this package.")
-    blueprints = {name: _blueprint(name, models[name], config) for name, config in configs.items()}
+    if with_file := next((name for name, config in configs.items() if config.source is not None), None):
+        raise InputError(f"{with_file} is given a file. Name that in from_pretrained.")
+    blueprints = {name: dense_blueprint(name, models[name]) for name in configs}
     configs = share_out_patterns(configs, blueprints)
     if autos := {
         name: (config, blueprints[name]) for name, config in configs.items() if isinstance(config, AutoConfig)
@@ -62,7 +64,7 @@ def quantize(pipeline_or_model: Target, spec: Any) -> Target:
     placed_models = {} if placement is None else dict(placement.turns.models)
     for name, plan in plans.items():
         unplace(models[name])
-        _convert(blueprints[name], configs[name].with_plan(plan), plan)
+        convert(blueprints[name], configs[name].with_plan(plan))
     if placement is not None:
         place(placed_models, placement.max_memory, placement.turns.homes.folder)
     if settings is not None:
@@ -74,11 +76,11 @@ def _is_target(candidate: Any) -> bool:
     return isinstance(candidate, nn.Module) or is_pipeline(candidate)
 
 
-def _blueprint(name: str, model: Any, config: BaseConfig) -> Blueprint:
+def dense_blueprint(name: str, model: Any) -> Blueprint:
+    """Raises for a model whose layers cannot be replaced."""
     obstacles = {
         "is no diffusers or transformers model": not isinstance(model, diffusers.ModelMixin | PreTrainedModel),
         "is already quantized, and is not quantized twice": config_of(model) is not None,
-        "is given a file. Name that in from_pretrained": config.source is not None,
         "has adapters. Quantize first, or fuse and unload them": any(hasattr(m, "base_layer") for m in model.modules()),
         "has fused projections. Quantize first": any(getattr(m, "fused_projections", False) for m in model.modules()),
         "is offloaded layer by layer. Quantize first": offload_groups(model)
@@ -115,18 +117,21 @@ def _plans(
 
 
 @torch.no_grad()
-def _convert(blueprint: Blueprint, config: BaseConfig, plan: Plan) -> None:
+def convert(blueprint: Blueprint, config: BaseConfig, packed: Mapping[str, Stored] | None = None) -> None:
+    """Carry out the config's plan. With `packed`, layers get those weights, on the host, in place of their own."""
     model: Any = blueprint.model
-    apply_plan(blueprint, plan)
+    assert config.plan is not None
+    apply_plan(blueprint, config.plan)
     layers = packed_layers(model)
     for name, layer in layers.items():
         if f"{name}.weight" in blueprint.ties and blueprint.ties[f"{name}.weight"].removesuffix(".weight") in layers:
             continue
         dense = blueprint.layers.pop(name).weight  # The last reference, so each weight is freed in its turn.
-        payload = suppliers({name: layer}, {f"{name}.weight": in_memory(dense)}, {}, blueprint.name)
-        layer.qweight = nn.Parameter(payload[f"{name}.qweight"]().to(dense.device), requires_grad=False)
+        stored, device = (in_memory(dense), dense.device) if packed is None else (packed[name], torch.device("cpu"))
+        payload = suppliers({name: layer}, {f"{name}.weight": stored}, {}, blueprint.name)
+        layer.qweight = nn.Parameter(payload[f"{name}.qweight"]().to(device), requires_grad=False)
         if layer.scale is not None:
-            layer.scale = payload[f"{name}.scale"]().to(dense.device)
+            layer.scale = payload[f"{name}.scale"]().to(device)
     for alias, source in blueprint.ties.items():
         first, second = (layers.get(each.removesuffix(".weight")) for each in (source, alias))
         if first is not None and second is not None:

@@ -7,7 +7,7 @@ import itertools
 import os
 import weakref
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -177,3 +177,9 @@ def device_of(model: Any) -> torch.device | None:
     """Where a placed model runs, wherever its first parameter is now."""
     state = placed(model)
     return None if state is None else state.turns.card.device
+
+
+def leave_room(models: Mapping[str, nn.Module], size: int) -> None:
+    """Let the rest of the program take `size` more on the GPU, also during the calls of these models."""
+    for homes in {state.turns.homes for state in filter(None, map(placed, models.values()))}:
+        homes.limits = replace(homes.limits, others=homes.limits.others + size)

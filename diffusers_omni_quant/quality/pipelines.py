@@ -68,12 +68,13 @@ def load_pipeline(
     dtype: torch.dtype = torch.bfloat16,
     local_files_only: bool = False,
     automatic: bool = False,
+    offload_folder: str | None = None,
 ) -> DiffusionPipeline:
     """The pipeline in `dtype` except for what `spec` quantizes: placed automatically, or else on the CPU."""
     loras = scaled_loras(lora, lora_scale)
     check_sources(model, *(source for source, _ in loras))
     options = ({} if spec is None else {"quantization_config": as_config(spec)}) | (
-        {"device_map": "auto"} if automatic else {}
+        {"device_map": "auto", "offload_folder": offload_folder} if automatic else {}
     )
     pipe = DiffusionPipeline.from_pretrained(
         os.fspath(model), dtype=dtype, local_files_only=local_files_only, **options
@@ -123,7 +124,7 @@ def offloaded(pipe: DiffusionPipeline, offload: str | None) -> DiffusionPipeline
 
 
 @_refusals_as_mistakes(only_from="check_inputs")
-def _call(pipe: DiffusionPipeline, prompt: str, seed: int, settings: Mapping[str, Any]) -> Any:
+def call_pipeline(pipe: DiffusionPipeline, prompt: str, seed: int, settings: Mapping[str, Any]) -> Any:
     """The noise is made on the CPU, so that a seed means the same on every device."""
     return pipe(prompt=prompt, generator=torch.Generator().manual_seed(seed), **settings)
 
@@ -136,7 +137,7 @@ def check_draws(kind: type) -> None:
 def draw(pipe: DiffusionPipeline, prompt: str, seed: int, settings: Mapping[str, Any]) -> Image:
     check_draws(type(pipe))
     check_call(type(pipe), settings)
-    images = getattr(_call(pipe, prompt, seed, settings), "images", None)
+    images = getattr(call_pipeline(pipe, prompt, seed, settings), "images", None)
     if images is None or not isinstance(images[0], Image):
         raise InputError(f"{type(pipe).__name__} did not return one picture; only pipelines that do can be used here.")
     return images[0]
@@ -144,7 +145,7 @@ def draw(pipe: DiffusionPipeline, prompt: str, seed: int, settings: Mapping[str,
 
 def film(pipe: DiffusionPipeline, prompt: str, seed: int, settings: Mapping[str, Any]) -> list[Image]:
     check_call(type(pipe), settings)
-    output = _call(pipe, prompt, seed, {**settings, "output_type": "pil"})
+    output = call_pipeline(pipe, prompt, seed, {**settings, "output_type": "pil"})
     if getattr(output, "audio", None) is not None:
         logger.warning("The pipeline also made sound, which is not saved.")
     return list(output[0][0])

@@ -7,6 +7,8 @@ Q5_K  units:4 scales_and_minimums:12 fifth_bits:32 nibbles:128    8 groups of 32
 
 from __future__ import annotations
 
+from functools import partial
+
 import torch
 
 from ...kernels.runtime import jit, tl
@@ -71,33 +73,33 @@ def run_q5_k(block: tl.tensor, start: tl.tensor, table: tl.tensor, WIDTH: tl.con
     return _apply_six_bit_scales(block, start // 32, _load_nibbles(block + 48, start, WIDTH) | fifth_bits << 4)
 
 
-def _fit_with_six_bit_scales(blocks: torch.Tensor, code_bits: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """The first 16 bytes of each block, and its codes."""
-    codes, units, scales, minimums = fit_affine_groups(blocks, groups=8, code_bits=code_bits, scale_bits=6)
+def _pack_six_bit_scales(units: torch.Tensor, scales: torch.Tensor, minimums: torch.Tensor) -> torch.Tensor:
+    """The first 16 bytes of each block."""
     scales, minimums = unsigned(scales), unsigned(minimums)
     own_bytes = [values[:, :4] | values[:, 4:] >> 4 << 6 for values in (scales, minimums)]
     nibbles = scales[:, 4:] & 15 | minimums[:, 4:] << 4
-    return torch.cat([write_half(units), *own_bytes, nibbles], dim=1), unsigned(codes)
+    return torch.cat([write_half(units), *own_bytes, nibbles], dim=1)
 
 
-def encode_q2_k(blocks: torch.Tensor) -> torch.Tensor:
-    codes, units, scales, minimums = fit_affine_groups(blocks, groups=16, code_bits=2, scale_bits=4)
+def pack_q2_k(codes: torch.Tensor, units: torch.Tensor, scales: torch.Tensor, minimums: torch.Tensor) -> torch.Tensor:
     nibbles = unsigned(scales) | unsigned(minimums) << 4
     return torch.cat([nibbles, pack(unsigned(codes), 2, stride=32), write_half(units)], dim=1)
 
 
-def encode_q4_k(blocks: torch.Tensor) -> torch.Tensor:
-    scales, codes = _fit_with_six_bit_scales(blocks, code_bits=4)
-    return torch.cat([scales, pack(codes, 4, stride=32)], dim=1)
+def pack_q4_k(codes: torch.Tensor, *scales: torch.Tensor) -> torch.Tensor:
+    return torch.cat([_pack_six_bit_scales(*scales), pack(unsigned(codes), 4, stride=32)], dim=1)
 
 
-def encode_q5_k(blocks: torch.Tensor) -> torch.Tensor:
-    scales, codes = _fit_with_six_bit_scales(blocks, code_bits=5)
-    return torch.cat([scales, pack(codes >> 4, 1, stride=32), pack(codes, 4, stride=32)], dim=1)
+def pack_q5_k(codes: torch.Tensor, *scales: torch.Tensor) -> torch.Tensor:
+    codes = unsigned(codes)
+    return torch.cat([_pack_six_bit_scales(*scales), pack(codes >> 4, 1, stride=32), pack(codes, 4, stride=32)], dim=1)
 
+
+_fit_q2_k = partial(fit_affine_groups, count=16, code_bits=2, scale_bits=4)
+_fit_six_bit_scales = partial(fit_affine_groups, count=8, scale_bits=6)
 
 FORMATS = (
-    BlockFormat("Q2_K", decode_q2_k, run_q2_k, encode_q2_k, halves=(80, 82)),
-    BlockFormat("Q4_K", decode_q4_k, run_q4_k, encode_q4_k, halves=(0, 2)),
-    BlockFormat("Q5_K", decode_q5_k, run_q5_k, encode_q5_k, halves=(0, 2)),
+    BlockFormat("Q2_K", decode_q2_k, run_q2_k, _fit_q2_k, pack_q2_k, halves=(80, 82)),
+    BlockFormat("Q4_K", decode_q4_k, run_q4_k, partial(_fit_six_bit_scales, code_bits=4), pack_q4_k, halves=(0, 2)),
+    BlockFormat("Q5_K", decode_q5_k, run_q5_k, partial(_fit_six_bit_scales, code_bits=5), pack_q5_k, halves=(0, 2)),
 )

@@ -6,6 +6,8 @@ Q6_K  nibbles:128 high_bits:64 int8_scales:16 unit:2                        unit
 
 from __future__ import annotations
 
+from functools import partial
+
 import torch
 
 from ...kernels.runtime import jit, tl
@@ -44,21 +46,21 @@ def run_q6_k(block: tl.tensor, start: tl.tensor, table: tl.tensor, WIDTH: tl.con
     return load_half(block + 208) * scale.to(tl.float32) * to_floats(low | high << 4, 32)
 
 
-def encode_q3_k(blocks: torch.Tensor) -> torch.Tensor:
-    codes, unit, scales = fit_symmetric_groups(blocks, groups=16, code_bits=3, scale_bits=6)
+def pack_q3_k(codes: torch.Tensor, unit: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
     codes, scales = unsigned(codes, 4), unsigned(scales, 32)
     code_fields = [pack(codes >> 2, 1, stride=32), pack(codes, 2, stride=32)]
     return torch.cat([*code_fields, pack(scales, 4, stride=8), pack(scales >> 4, 2, stride=4), write_half(unit)], dim=1)
 
 
-def encode_q6_k(blocks: torch.Tensor) -> torch.Tensor:
-    codes, unit, scales = fit_symmetric_groups(blocks, groups=16, code_bits=6, scale_bits=8)
+def pack_q6_k(codes: torch.Tensor, unit: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
     codes = unsigned(codes, 32)
     code_fields = [pack(codes, 4, stride=64), pack(codes >> 4, 2, stride=32)]
     return torch.cat([*code_fields, unsigned(scales), write_half(unit)], dim=1)
 
 
+_fit = partial(fit_symmetric_groups, count=16)
+
 FORMATS = (
-    BlockFormat("Q3_K", decode_q3_k, run_q3_k, encode_q3_k, halves=(108,)),
-    BlockFormat("Q6_K", decode_q6_k, run_q6_k, encode_q6_k, halves=(208,)),
+    BlockFormat("Q3_K", decode_q3_k, run_q3_k, partial(_fit, code_bits=3, scale_bits=6), pack_q3_k, halves=(108,)),
+    BlockFormat("Q6_K", decode_q6_k, run_q6_k, partial(_fit, code_bits=6, scale_bits=8), pack_q6_k, halves=(208,)),
 )

@@ -9,6 +9,8 @@ Q8_0  scale:2                       int8:32       scale * code
 
 from __future__ import annotations
 
+from functools import partial
+
 import torch
 
 from ...kernels.runtime import jit, tl
@@ -85,35 +87,31 @@ def _pack_five_bit_codes(codes: torch.Tensor) -> torch.Tensor:
     return torch.cat([pack(codes >> 4, 1), pack(codes, 4, stride=16)], dim=1)
 
 
-def encode_q4_0(blocks: torch.Tensor) -> torch.Tensor:
-    codes, scale = fit_symmetric(blocks, -8, 7)
+def pack_q4_0(codes: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
     return torch.cat([write_half(scale), pack(unsigned(codes, 8), 4, stride=16)], dim=1)
 
 
-def encode_q4_1(blocks: torch.Tensor) -> torch.Tensor:
-    codes, scale, offset = fit_affine(blocks, 15)
+def pack_q4_1(codes: torch.Tensor, scale: torch.Tensor, offset: torch.Tensor) -> torch.Tensor:
     return torch.cat([write_half(scale), write_half(offset), pack(unsigned(codes), 4, stride=16)], dim=1)
 
 
-def encode_q5_0(blocks: torch.Tensor) -> torch.Tensor:
-    codes, scale = fit_symmetric(blocks, -16, 15)
+def pack_q5_0(codes: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
     return torch.cat([write_half(scale), _pack_five_bit_codes(unsigned(codes, 16))], dim=1)
 
 
-def encode_q5_1(blocks: torch.Tensor) -> torch.Tensor:
-    codes, scale, offset = fit_affine(blocks, 31)
+def pack_q5_1(codes: torch.Tensor, scale: torch.Tensor, offset: torch.Tensor) -> torch.Tensor:
     return torch.cat([write_half(scale), write_half(offset), _pack_five_bit_codes(unsigned(codes))], dim=1)
 
 
-def encode_q8_0(blocks: torch.Tensor) -> torch.Tensor:
-    codes, scale = fit_symmetric(blocks, -127, 127)  # GGML's own encoder never writes -128.
+def pack_q8_0(codes: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
     return torch.cat([write_half(scale), unsigned(codes)], dim=1)
 
 
 FORMATS = (
-    BlockFormat("Q4_0", decode_q4_0, run_q4_0, encode_q4_0),
-    BlockFormat("Q4_1", decode_q4_1, run_q4_1, encode_q4_1, halves=(0, 2)),
-    BlockFormat("Q5_0", decode_q5_0, run_q5_0, encode_q5_0),
-    BlockFormat("Q5_1", decode_q5_1, run_q5_1, encode_q5_1, halves=(0, 2)),
-    BlockFormat("Q8_0", decode_q8_0, run_q8_0, encode_q8_0),
+    BlockFormat("Q4_0", decode_q4_0, run_q4_0, partial(fit_symmetric, low=-8, high=7), pack_q4_0),
+    BlockFormat("Q4_1", decode_q4_1, run_q4_1, partial(fit_affine, high=15), pack_q4_1, halves=(0, 2)),
+    BlockFormat("Q5_0", decode_q5_0, run_q5_0, partial(fit_symmetric, low=-16, high=15), pack_q5_0),
+    BlockFormat("Q5_1", decode_q5_1, run_q5_1, partial(fit_affine, high=31), pack_q5_1, halves=(0, 2)),
+    # GGML's own encoder never writes -128.
+    BlockFormat("Q8_0", decode_q8_0, run_q8_0, partial(fit_symmetric, low=-127, high=127), pack_q8_0),
 )

@@ -1,0 +1,91 @@
+"""Gathers the second moments of layers' inputs, for as many layers at a time as there is room for."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from .calls import Calls
+
+_MOST_TOKENS = 4096  # Of one call. A video has many more, which add cost and little knowledge.
+
+
+class Workspace(NamedTuple):
+    device: torch.device
+    size: int
+
+
+class Moments:
+    """The sum of x^T x over tokens that are scaled to one length, since a few are hundreds of times the others."""
+
+    def __init__(self, columns: int, device: torch.device) -> None:
+        self.total, self.tokens = torch.zeros(columns, columns, device=device), 0
+        self._generator = torch.Generator().manual_seed(0)
+
+    def add(self, x: torch.Tensor) -> None:
+        x = x.reshape(-1, x.shape[-1])
+        if len(x) > _MOST_TOKENS:
+            x = x[torch.randperm(len(x), generator=self._generator)[:_MOST_TOKENS].to(x.device)]
+        x = nn.functional.normalize(x.to(self.total), dim=1)
+        with _tensor_cores():
+            self.total.addmm_(x.T, x)
+        self.tokens += len(x)
+
+
+@contextlib.contextmanager
+def _tensor_cores() -> Iterator[None]:
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = before
+
+
+class _AllSeenError(Exception):
+    """Ends a call whose remaining layers are not being gathered."""
+
+
+def _gather(calls: Calls, names: Sequence[str], following: Sequence[str], device: torch.device) -> dict[str, Moments]:
+    layers = {name: calls.model.get_submodule(name) for name in names}
+    moments = {name: Moments(layer.weight.shape[1], device) for name, layer in layers.items()}  # type: ignore[arg-type, index]
+    waiting: set[str] = set()
+
+    def note(name: str, layer: nn.Module, args: tuple[torch.Tensor, ...]) -> None:
+        moments[name].add(args[0])
+        waiting.discard(name)
+
+    def stop_if_done(*_: object) -> None:
+        if not waiting:
+            raise _AllSeenError
+
+    with contextlib.ExitStack() as hooks:
+        for name, layer in layers.items():
+            hooks.enter_context(layer.register_forward_pre_hook(functools.partial(note, name)))
+        for name in following:
+            hooks.enter_context(calls.model.get_submodule(name).register_forward_pre_hook(stop_if_done))
+        for index in range(len(calls)):
+            waiting.update(names)
+            with contextlib.suppress(_AllSeenError):
+                calls.replay(index)
+    for each in moments.values():  # Rounding needs the room.
+        each.total = each.total.cpu()
+    return moments
+
+
+def moments_of(calls: Calls, widths: dict[str, int], workspace: Workspace) -> Iterator[tuple[str, Moments]]:
+    """For the layers of these input widths, in their order. The calls are made again for each batch of layers."""
+    names = list(widths)
+    while names:
+        count, size = 1, widths[names[0]] ** 2 * 4
+        while count < len(names) and (size := size + widths[names[count]] ** 2 * 4) <= workspace.size:
+            count += 1
+        batch, names = names[:count], names[count:]
+        # A hook takes a block off its fused forward, so only a few later layers get one.
+        moments = _gather(calls, batch, names[:16], workspace.device)
+        yield from ((name, moments.pop(name)) for name in batch)

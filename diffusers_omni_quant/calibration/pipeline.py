@@ -1,0 +1,158 @@
+"""`calibrate`: runs a pipeline, calibrates each of its denoisers, and puts the results in their place."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import tempfile
+import warnings
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import diffusers
+import torch
+from tqdm.auto import tqdm
+
+from ..errors import InputError
+from ..hosts.components import build, model_classes
+from ..hosts.diffusers.models import blueprint_of
+from ..hosts.diffusers.pipelines import component_places
+from ..hosts.in_place import convert, dense_blueprint
+from ..hosts.models import is_pipeline, models_of
+from ..hosts.placing import fit
+from ..loading.load import Load
+from ..placement.fitting import leave_room, limits_for, placed, unplace
+from ..placement.layout import is_denoiser
+from ..planning.configs import GGUFConfig
+from ..quality.calling import accepted_by, check_call, pipeline_class
+from ..quality.pipelines import SEED_LIMIT, call_pipeline, check_sources, load_pipeline
+from ..sizes import parse_size, size_text
+from .calls import Calls
+from .model import Calibration, Reader
+from .moments import Workspace
+from .prompts import PROMPTS
+
+Subjects = dict[str, tuple[Calibration, Reader]]
+
+
+def calibrate(
+    model: Any,
+    prompts: str | Sequence[str] | None = None,
+    *,
+    quant_type: str | None = None,
+    size: int | str | None = None,
+    seed: int = 0,
+    dtype: torch.dtype = torch.bfloat16,
+    **call: Any,
+) -> Any:
+    """Give a pipeline with its transformers in GGUF, rounded from their own activations, and placed automatically.
+
+    Args:
+        model: A pipeline's folder or Hub repository, or a loaded pipeline, which is changed in place.
+        prompts: Prompts like those that it will get. The default is a small, varied set.
+        quant_type: A type or recipe, such as "Q4_K_M".
+        size: In place of a type, the most that each transformer may take, such as "12GiB".
+        seed: Seeds the noise. On one machine, the same arguments give the same bytes.
+        dtype: To load a folder or repository in.
+        **call: Passed to the pipeline's call, such as `height` or `image`.
+    """
+    prompts = list(PROMPTS if prompts is None else [prompts] if isinstance(prompts, str) else prompts)
+    if not prompts or not all(isinstance(prompt, str) for prompt in prompts):
+        raise InputError("calibrate() takes one or more prompts as text, or None for its own.")
+    if (quant_type is None) == (size is None):
+        raise InputError("calibrate() takes either quant_type, such as 'Q4_K_M', or size, such as '12GiB'.")
+    target = quant_type, None if size is None else parse_size(size)
+    if isinstance(model, str | os.PathLike):
+        check_sources(model)
+        if (kind := pipeline_class(model)) is not None:
+            check_call(kind, call)
+        subjects = _saved_subjects(model, dtype, *target)
+    elif is_pipeline(model):
+        check_call(type(model), call)
+        subjects = _loaded_subjects(model, *target)
+    else:
+        raise TypeError(f"calibrate() takes a pipeline, its folder or its repository, not {type(model).__name__}.")
+
+    pipe = model
+    if not is_pipeline(model):
+        # At half the size and nearly twice the speed, such a model has activations within a few percent of BF16's.
+        stand_ins = dict.fromkeys(subjects, GGUFConfig(quant_type="Q8_0", compute="int8"))
+        pipe = load_pipeline(model, stand_ins, dtype=dtype, automatic=True, offload_folder=tempfile.gettempdir())
+    with _workspace(pipe, max(each.least_workspace for each, _ in subjects.values())) as workspace:
+        calls = _sample(pipe, subjects, prompts, seed, call)
+        results = {name: each.run(calls[name], read, workspace) for name, (each, read) in subjects.items()}
+        for name, (calibration, _) in subjects.items():  # Only now, so that a failure leaves the pipeline as it was.
+            unplace(denoiser := calls[name].model, gather=False)
+            convert(blueprint_of(denoiser), calibration.config.with_plan(calibration.plan), results.pop(name))
+    return pipe
+
+
+def _denoisers(classes: Mapping[str, type]) -> list[str]:
+    names = [
+        name for name, kind in classes.items() if issubclass(kind, diffusers.ModelMixin) and is_denoiser(name, kind)
+    ]
+    if not names:
+        raise InputError(f"The pipeline has no transformer or UNet to calibrate, only {', '.join(classes)}.")
+    return names
+
+
+def _saved_subjects(location: Any, dtype: torch.dtype, quant_type: str | None, size: int | None) -> Subjects:
+    classes = model_classes(diffusers.DiffusionPipeline.load_config(os.fspath(location)))
+    places, subjects = component_places(location, classes, {"dtype": dtype}), Subjects()
+    for name in _denoisers(classes):
+        blueprint, weights = build(classes[name], places[name], GGUFConfig(quant_type="Q8_0"))
+        calibration = Calibration(blueprint, quant_type, size)
+        subjects[name] = calibration, _reader(Load(calibration.config, blueprint, weights))
+    return subjects
+
+
+def _reader(load: Load) -> Reader:
+    tensors = functools.cache(load.tensors)
+    return lambda name: tensors()[name].read()
+
+
+def _loaded_subjects(pipe: Any, quant_type: str | None, size: int | None) -> Subjects:
+    models, subjects = models_of(pipe), Subjects()
+    for name in _denoisers({name: type(model) for name, model in models.items()}):
+        if getattr(models[name], "is_cache_enabled", False):
+            raise InputError(f"{name} has a step cache, which would skip its blocks. Call disable_cache() first.")
+        calibration = Calibration(dense_blueprint(name, models[name]), quant_type, size)
+        subjects[name] = calibration, models[name].get_parameter
+    return subjects
+
+
+@contextlib.contextmanager
+def _workspace(pipe: Any, needed: int) -> Iterator[Workspace]:
+    """Meanwhile the pipeline has half of the GPU, and the moments have the other. Then it is placed anew."""
+    models = models_of(pipe)
+    max_memory = next((state.max_memory for state in filter(None, map(placed, models.values()))), None)
+    limits = limits_for(models, max_memory)
+    if limits.card is not None and needed <= (half := limits.gpu // 2):
+        workspace = Workspace(limits.card.device, half - half // 8)  # The rest is for a layer's inputs in float32.
+        fit(pipe, {limits.card.device.index or 0: half, "cpu": limits.host})
+        leave_room(models, half)
+    else:
+        workspace = Workspace(torch.device("cpu"), limits.host // 4)
+        fit(pipe, max_memory)
+        if limits.card is not None:
+            warnings.warn(f"Rounding on the CPU, which is slow: a GPU needs {size_text(2 * needed)}.", stacklevel=4)
+    try:
+        yield workspace
+    finally:
+        fit(pipe, max_memory)
+
+
+def _sample(
+    pipe: Any, names: Collection[str], prompts: Sequence[str], seed: int, call: Mapping[str, Any]
+) -> dict[str, Calls]:
+    calls = {name: Calls(models_of(pipe)[name], seed) for name in names}
+    undecoded = {"output_type": "latent"} if "output_type" in accepted_by(type(pipe)) else {}
+    with contextlib.ExitStack() as recordings:
+        for each in calls.values():
+            recordings.enter_context(each.recording())
+        for index, prompt in enumerate(tqdm(prompts, "Running prompts", leave=False, disable=None)):
+            call_pipeline(pipe, prompt, (seed + index) % SEED_LIMIT, undecoded | dict(call))
+    if idle := [name for name, each in calls.items() if not each]:
+        raise InputError(f"These calls never ran {idle[0]}, so it cannot be calibrated. Give them more steps.")
+    return calls
