@@ -2,23 +2,16 @@
 
 from __future__ import annotations
 
-import html
 import io
-import re
-from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
-from rich import box
 from rich.console import Console, Group
-from rich.table import Table
-from rich.text import Text
 from torch import nn
 
 from .checkpoints.stored import TYPE_NAMES
-from .errors import printable
 from .formats import FORMATS
 from .fusion import fused_blocks
 from .fusion.attention import attention_note
@@ -29,10 +22,9 @@ from .placement.fitting import device_of, placed, streamed_bytes
 from .planning.plan import Plan
 from .planning.risks import other_weights
 from .products import DENSE, PRODUCTS
-from .sizes import size_text
+from .report_tables import as_html, as_rich
 
 _LARGE_TENSOR = 2**20
-_COLUMNS = ("Layers", "Count", "Format", "Size", "Runs as", "Note")
 
 
 @dataclass(frozen=True)
@@ -64,6 +56,10 @@ class ComponentReport:
     streamed_bytes: int = 0
 
 
+def _without_absent_shares(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+    return {key: value for key, value in fields if key != "error_share" or value is not None}
+
+
 @dataclass(frozen=True, repr=False)
 class Report:
     """Prints as a table, with like layers on one row. `to_dict()` lists every layer."""
@@ -72,71 +68,19 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         total = sum(component.bytes for component in self.components.values())
-        return {"bytes": total, "components": {name: asdict(component) for name, component in self.components.items()}}
+        components = {name: asdict(each, dict_factory=_without_absent_shares) for name, each in self.components.items()}
+        return {"bytes": total, "components": components}
 
     def __rich__(self) -> Group:
-        parts: list[Text | Table] = []
-        for name, component in self.components.items():
-            parts.append(Text(_heading(name, component), style="bold"))
-            if component.method is not None:
-                table = Table(box=box.SIMPLE_HEAD)
-                for column in _COLUMNS:
-                    number = column in ("Count", "Size")
-                    table.add_column(column, justify="right" if number else "left", no_wrap=number, overflow="fold")
-                for row in _rows(component):
-                    table.add_row(*map(Text, row))
-                parts.append(table)
-        return Group(*parts)
+        return as_rich(self.components)
 
     def __repr__(self) -> str:
         out = io.StringIO()
-        Console(file=out, width=max(Console().width, 120), color_system=None, force_jupyter=False).print(self)
+        Console(file=out, width=max(Console().width, 100), color_system=None, force_jupyter=False).print(self)
         return "\n".join(line.rstrip() for line in out.getvalue().splitlines()).strip("\n")
 
     def _repr_html_(self) -> str:
-        def row(cells: Iterable[str], tag: str = "td", span: int = 1) -> str:
-            start = f'<{tag} colspan="{span}" style="text-align:left">'
-            return "<tr>" + "".join(f"{start}{html.escape(cell)}</{tag}>" for cell in cells) + "</tr>"
-
-        rows = [row(_COLUMNS, "th")]
-        for name, component in self.components.items():
-            rows += [row([_heading(name, component)], "th", len(_COLUMNS)), *map(row, _rows(component))]
-        return f"<table>{''.join(rows)}</table>"
-
-
-def _heading(name: str, component: ComponentReport) -> str:
-    method = component.method or "unquantized"
-    text = f"{name}: {component.model}, {method}, {size_text(component.bytes)} on {component.device}"
-    if streamed := component.streamed_bytes:
-        text += f", {size_text(component.bytes - streamed)} resident and {size_text(streamed)} streamed"
-    return printable(f"{text} ({component.note})" if component.note else text)
-
-
-def _summary(names: list[str]) -> str:
-    """A few short names that stand for many layers: the last part of each that says something."""
-    kinds = list(dict.fromkeys(re.sub(r"(\.(\d+|proj|linear(_\d)?))+$", "", name).split(".")[-1] for name in names))
-    return ", ".join(kinds[:2]) + (", ..." if len(kinds) > 2 else "")
-
-
-def _rows(component: ComponentReport) -> list[tuple[str, ...]]:
-    rows: list[tuple[str, ...]] = []
-    if component.method is None:
-        return rows
-    layers, blocks = defaultdict(list), defaultdict(list)
-    for layer in sorted(component.layers, key=lambda layer: -(layer.error_share or 0)):
-        if layer.error_share is None:
-            layers[layer.format, layer.kernel, layer.note].append(layer)
-        else:
-            note = f"{layer.error_share:.1%} of the error; {layer.note}"
-            rows.append((layer.name, "1", layer.format, size_text(layer.bytes), layer.kernel, note))
-    for (format, kernel, note), group in layers.items():
-        size = size_text(sum(layer.bytes for layer in group))
-        rows.append((_summary([layer.name for layer in group]), str(len(group)), format, size, kernel, note))
-    for block in component.blocks:
-        blocks[block.fused, block.note].append(block)
-    for (fused, note), alike in blocks.items():
-        rows.append(("blocks", str(len(alike)), "", "", "fused" if fused else "stock forward", note))
-    return [tuple(map(printable, row)) for row in rows]
+        return as_html(self.components)
 
 
 def report(pipeline_or_model: Any) -> Report:

@@ -1,4 +1,4 @@
-"""Describe a GGUF or FP8 file, or plan a setting for a model, without downloading weights.
+"""Describe a weights file or a quantized folder, or plan a setting for a model, without downloading weights.
 
 omni-quant inspect unsloth/FLUX.2-dev-GGUF:Q4_K_M
 omni-quant inspect black-forest-labs/FLUX.2-dev --quantization int8 --gpu-memory 12GiB
@@ -11,7 +11,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..errors import InputError
+from rich.text import Text
+
+from ..errors import InputError, printable
 from ..placement.budget import Home, Layouts, assign_homes, host_bytes
 from ..placement.card import Limits, take_limits
 from ..planning.spec import Spec
@@ -65,7 +67,8 @@ def _lines_to_paste(options: Namespace, spec: Spec | None) -> str:
     arguments = [repr(options.target), "dtype=torch.bfloat16"]
     arguments += [] if spec is None else [f"quantization_config=pipeline_config({spec!r})"]
     arguments += ['device_map="auto"', *([f"max_memory={max_memory}"] if max_memory else [])]
-    imports = "import torch\nfrom diffusers import DiffusionPipeline\nfrom diffusers_omni_quant import pipeline_config"
+    ours = "import diffusers_omni_quant" if spec is None else "from diffusers_omni_quant import pipeline_config"
+    imports = f"import torch\nfrom diffusers import DiffusionPipeline\n{ours}"
     return (
         f"{imports}\n\npipe = DiffusionPipeline.from_pretrained(\n"
         + "".join(f"    {each},\n" for each in arguments)
@@ -89,7 +92,7 @@ def _show_plan(options: Namespace, spec: Spec | None) -> None:
         data["gpu"] = {"name": device_name() if limits.card else None, "bytes": limits.gpu, "fit": fit}
         data["placement"], verdict = _placement(plan.layouts, limits)
     sizes = f"The weights take {size_text(data['bytes'])}, and the largest component {size_text(largest)}."
-    show(options, data, plan.report, sizes, verdict, f"\n{code}")
+    show(options, data, plan.report, Text(f"\n{sizes} {printable(verdict)}"), f"\n{code}")
 
 
 def _show_file(options: Namespace) -> None:
@@ -99,7 +102,7 @@ def _show_file(options: Namespace) -> None:
     rows: list[tuple[str, ...]] = [
         (kind, str(share["tensors"]), size_text(share["bytes"])) for kind, share in data["types"].items()
     ]
-    show(options, data, summary, Table(("Type", "Tensors", "Size"), rows, name_columns=1))
+    show(options, data, Text(printable(summary)), Table(("Type", "Tensors", "Size"), rows, name_columns=1))
 
 
 def run(options: Namespace) -> int:

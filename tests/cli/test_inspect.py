@@ -39,3 +39,14 @@ def test_the_lines_to_paste_run(omni_quant):
     )
     exec(data["code"], names := {})
     assert report(names["pipe"]).components["transformer"].method == "omni_int8"
+
+
+def test_a_quantized_folder_reads_well_in_80_columns(omni_quant, monkeypatch):
+    assert omni_quant("quantize", miniature.PATH, "--quantization", "Q4_K_M", "--out", "saved").code == 0
+    wide = omni_quant("inspect", "saved").out
+    monkeypatch.setenv("COLUMNS", "80")
+    text = omni_quant("inspect", "saved").out
+    assert max(map(len, text.splitlines())) <= 80
+    assert {word for word in text.split() if "─" not in word} <= set(wide.split())
+    assert text.count("sensitive layer") == 1 and "omni_gguf" in text and "import diffusers_omni_quant" in text
+    assert text.index("double_stream_modulation_img") < text.index("Q4_K ", text.index("transformer:"))
