@@ -50,7 +50,7 @@ def compare(name: str, variant: str, ways: list[str], work: Path, rounds: int) -
     eager = benchmark.load(type(random_models.empty(name)), *files, kind, flags)
     if "lora" in flags:
         benchmark.add_lora(eager)
-    call = benchmark.inputs(name, eager, *benchmark.SHAPES[0])
+    call = benchmark.inputs(eager, *benchmark.SHAPES[0])
     eager(**call)
     for way in ways:
         torch.compiler.reset()

@@ -181,7 +181,6 @@ def build_parser() -> flags.Parser:
     )
     flags.add_quantization(parser)
     flags.add_pipeline(parser)
-    flags.add_dtype(parser)
     return parser
 
 

@@ -22,6 +22,7 @@ from ..hosts.in_place import convert, dense_blueprint
 from ..hosts.models import is_pipeline, models_of
 from ..hosts.placing import fit
 from ..loading.load import Load
+from ..placement.card import best_device
 from ..placement.fitting import leave_room, limits_for, placed, unplace
 from ..placement.layout import is_denoiser
 from ..planning.configs import GGUFConfig
@@ -78,7 +79,7 @@ def calibrate(
     if not is_pipeline(model):
         # At half the size and nearly twice the speed, such a model has activations within a few percent of BF16's.
         stand_ins = dict.fromkeys(subjects, GGUFConfig(quant_type="Q8_0", compute="int8"))
-        pipe = load_pipeline(model, stand_ins, dtype=dtype, automatic=True, offload_folder=tempfile.gettempdir())
+        pipe = load_pipeline(model, stand_ins, dtype=dtype, device=best_device(), offload_folder=tempfile.gettempdir())
     with _workspace(pipe, max(each.least_workspace for each, _ in subjects.values())) as workspace:
         calls = _sample(pipe, subjects, prompts, seed, call)
         results = {name: each.run(calls[name], read, workspace) for name, (each, read) in subjects.items()}
@@ -97,8 +98,16 @@ def _denoisers(classes: Mapping[str, type]) -> list[str]:
     return names
 
 
+def _saved_classes(location: Any) -> dict[str, type]:
+    return model_classes(diffusers.DiffusionPipeline.load_config(os.fspath(location)))
+
+
+def saved_denoisers(location: Any) -> list[str]:
+    return _denoisers(_saved_classes(location))
+
+
 def _saved_subjects(location: Any, dtype: torch.dtype, quant_type: str | None, size: int | None) -> Subjects:
-    classes = model_classes(diffusers.DiffusionPipeline.load_config(os.fspath(location)))
+    classes = _saved_classes(location)
     places, subjects = component_places(location, classes, {"dtype": dtype}), Subjects()
     for name in _denoisers(classes):
         blueprint, weights = build(classes[name], places[name], GGUFConfig(quant_type="Q8_0"))

@@ -75,6 +75,8 @@ def run(options: Namespace) -> int:
         offload=options.offload,
         baseline=options.baseline,
         baseline_offload=options.baseline_offload,
+        dtype=flags.DTYPES[options.dtype],
+        device=options.device,
         **flags.lora(options),
         **settings,
     )

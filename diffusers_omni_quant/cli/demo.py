@@ -1,4 +1,4 @@
-"""Compare BF16, FP8 and GGUF on a bundled miniature model, with no download.
+"""Compare BF16, INT8, FP8 and GGUF on a bundled miniature model, with no download.
 
 The miniature has FLUX.2's classes and three million parameters, and draws coloured shapes.
 """
@@ -18,7 +18,7 @@ from . import options as flags
 from .compare import check_out, deliver
 from .output import SUCCESS
 
-SPECS = ["fp8", "Q8_0", "Q4_K_M"]
+SPECS = ["int8", "fp8", "Q4_K_M", "Q2_K"]
 CAVEAT = (
     "This is a 6 MB miniature of FLUX.2, trained on coloured shapes. Its scores\n"
     "and times do not predict a real model's: run `omni-quant compare` on yours."
@@ -31,7 +31,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 @contextmanager
 def _no_loading_bars() -> Iterator[None]:
-    """The miniature loads in a blink, and eight finished bars would bury the tables."""
+    """The miniature loads in a blink, and ten finished bars would bury the tables."""
     shown = [host for host in (diffusers_logging, transformers_logging) if host.is_progress_bar_enabled()]
     for host in shown:
         host.disable_progress_bar()

@@ -12,18 +12,20 @@ import importlib.util
 import time
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
+from typing import Any
 
-from diffusers.utils import export_to_video
+from diffusers.utils import encode_video
 
 from ..errors import InputError
-from ..quality.calling import makes_video
-from ..quality.pipelines import draw, film
+from ..quality.calling import accepted_by, makes_video
+from ..quality.pipelines import Film, draw, film
 from ..report import report
 from . import options as flags
 from .output import SUCCESS, check_writable, show
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".webp")
 _DEFAULT_OUT = "picture.png"
+_USUAL_FPS = 16  # Wan's.
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -31,9 +33,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--prompt", required=True, metavar="TEXT", help="what to draw")
     flags.add_seed(parser)
     flags.add_out(parser, "FILE", "a PNG, JPEG or WebP file, or for a video an MP4 file", default=_DEFAULT_OUT)
-    parser.add_argument("--frames", dest="num_frames", type=flags.positive_integer, metavar="N", help="of a video")
-    parser.add_argument("--fps", type=flags.positive_integer, default=16, metavar="N", help="of its file (default: 16)")
-    flags.add_dtype(parser)
+    parser.add_argument(
+        "--fps", type=flags.positive_integer, metavar="N", help=f"of a video (default: the pipeline's, or {_USUAL_FPS})"
+    )
     flags.add_quantization(parser)
     flags.add_pipeline(parser)
 
@@ -45,25 +47,39 @@ def _checked_out(out: Path, is_video: bool, overwrite: bool) -> Path:
     )
     if out.suffix.lower() not in suffixes:
         raise InputError(f"--out {out} must end in one of {', '.join(suffixes)}.")
-    if is_video and not all(map(importlib.util.find_spec, ("imageio", "imageio_ffmpeg"))):
-        raise ImportError("Writing a video needs the video extra: pip install imageio imageio-ffmpeg.")
+    if is_video and importlib.util.find_spec("av") is None:
+        raise ImportError("Writing a video needs the video extra: pip install av.")
     check_writable(out, overwrite)
     return out
+
+
+def _frame_rate(kind: type, settings: dict[str, Any], fps: int | None) -> int:
+    """A pipeline that takes a rate times its motion and sound by it, so the call and the file get the same one."""
+    accepted = accepted_by(kind)
+    name = next((name for name in ("frame_rate", "fps") if name in accepted), None)
+    if name is None:
+        return fps or _USUAL_FPS
+    if fps is not None and settings.setdefault(name, fps) != fps:
+        raise InputError(f"--fps and --set {name} disagree.")
+    return round(settings.get(name, accepted[name].default) or _USUAL_FPS)
 
 
 def run(options: Namespace) -> int:
     settings = flags.settings(options)
     kind = flags.checked_class(options, settings)
     is_video = options.out.suffix.lower() == ".mp4" if kind is None else makes_video(kind)
+    if options.fps is not None and not is_video:
+        raise InputError("--fps is for video, and this pipeline makes pictures.")
     out, pipe = _checked_out(options.out, is_video, options.overwrite), flags.pipeline(options)
+    fps = _frame_rate(type(pipe), settings, options.fps)
     start, call = time.perf_counter(), (pipe, options.prompt, options.seed, settings)
-    frames = film(*call) if is_video else [draw(*call)]
+    frames, sound, sample_rate = film(*call) if is_video else Film([draw(*call)], None, None)
     seconds, (width, height) = time.perf_counter() - start, frames[0].size
     out.parent.mkdir(parents=True, exist_ok=True)
     if is_video:
-        export_to_video(frames, str(out.absolute()), fps=options.fps)
+        encode_video(frames, fps, str(out.absolute()), sound, sample_rate)
     else:
-        frames[0].save(out)
+        (frames[0] if out.suffix.lower() in (".png", ".webp") else frames[0].convert("RGB")).save(out)
 
     data = {"file": str(out), "width": width, "height": height, "frames": len(frames), "seed": options.seed}
     written = f"Wrote {out} ({width}x{height}, seed {options.seed}, {seconds:.1f} s)"

@@ -12,15 +12,23 @@ import torch
 from diffusers import DiffusionPipeline
 
 from ..errors import InputError, printable
-from ..planning.spec import Spec
+from ..planning.spec import Spec, as_config
 from ..quality.calling import check_call, pipeline_class, read_picture
 from ..quality.metrics import SMALLEST_SIDE
-from ..quality.pipelines import OFFLOAD_MODES, SEED_LIMIT, check_sources, load_pipeline, offloaded
+from ..quality.pipelines import OFFLOAD_MODES, SEED_LIMIT, check_sources, checked_device, load_pipeline, offloaded
 from ..sizes import parse_size
 from .output import MISTAKE
 
 MODEL_HELP = "a pipeline's folder or Hub repository"
-SETTINGS = ("height", "width", "num_inference_steps", "guidance_scale", "negative_prompt", "true_cfg_scale")
+SETTINGS = (
+    "height",
+    "width",
+    "num_frames",
+    "num_inference_steps",
+    "guidance_scale",
+    "negative_prompt",
+    "true_cfg_scale",
+)
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
 
@@ -98,17 +106,25 @@ def add_quantization(parser: argparse.ArgumentParser, several: bool = False) -> 
 
 
 def add_pipeline(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("pipeline", "Sizes, steps and guidance default to the pipeline's own.")
+    group = parser.add_argument_group("where it runs")
+    group.add_argument("--device", metavar="NAME", help="such as cpu or cuda:1 (default: the best there is)")
     group.add_argument(
         "--offload", choices=OFFLOAD_MODES, help="use diffusers' offloading in place of automatic placement"
     )
+    add_dtype(parser)
     add_lora(parser)
+    add_call(parser)
+
+
+def add_call(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("the pipeline's call", "Each of these defaults to the pipeline's own value.")
     group.add_argument("--height", type=side, metavar="PIXELS")
     group.add_argument("--width", type=side, metavar="PIXELS")
     group.add_argument(
         "--steps", "--num-inference-steps", dest="num_inference_steps", type=positive_integer, metavar="N"
     )
     group.add_argument("--guidance", "--guidance-scale", dest="guidance_scale", type=number, metavar="X")
+    group.add_argument("--frames", dest="num_frames", type=positive_integer, metavar="N", help="of a video")
     group.add_argument("--negative-prompt", metavar="TEXT")
     group.add_argument("--true-cfg-scale", type=number, metavar="X", help="guidance by the negative prompt")
     group.add_argument("--image", type=path, action="append", metavar="FILE", help="an input picture; may be repeated")
@@ -157,12 +173,12 @@ def single_spec(options: argparse.Namespace) -> Spec | None:
     found = specs(options)
     if len(found) > 1:
         raise InputError("Give one quantization setting. JSON can set each component, and `compare` takes several.")
-    return None if not found or str(found[0]).strip().lower() == "none" else found[0]
+    return None if not found or as_config(found[0]) is None else found[0]
 
 
 def settings(options: argparse.Namespace) -> dict[str, Any]:
     """The pipeline's call arguments that the user set."""
-    given = {name: value for name in (*SETTINGS, "num_frames") if (value := vars(options).get(name)) is not None}
+    given = {name: value for name in SETTINGS if (value := vars(options)[name]) is not None}
     if pictures := [read_picture(file) for file in options.image or ()]:
         given["image"] = pictures if len(pictures) > 1 else pictures[0]
     if options.mask is not None:
@@ -190,6 +206,6 @@ def lora(options: argparse.Namespace) -> dict[str, Any]:
 
 
 def pipeline(options: argparse.Namespace) -> DiffusionPipeline:
-    spec, dtype = single_spec(options), DTYPES[options.dtype]
-    pipe = load_pipeline(options.model, spec, dtype=dtype, automatic=options.offload is None, **lora(options))
-    return offloaded(pipe, options.offload)
+    spec, dtype, device = single_spec(options), DTYPES[options.dtype], checked_device(options.device)
+    pipe = load_pipeline(options.model, spec, dtype=dtype, device=None if options.offload else device, **lora(options))
+    return offloaded(pipe, options.offload, device)

@@ -2,6 +2,7 @@
 
 omni-quant quantize black-forest-labs/FLUX.2-dev --quantization fp8 --out flux2-fp8
 omni-quant quantize ./my-finetune --quantization Q4_K_M --out my-finetune-Q4_K_M.gguf
+omni-quant quantize ./my-finetune --calibrate prompts.txt --size 12GiB --out my-finetune.gguf
 """
 
 from __future__ import annotations
@@ -9,22 +10,26 @@ from __future__ import annotations
 import re
 import shutil
 from argparse import ArgumentParser, Namespace
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from .. import sources
+from ..calibration.pipeline import calibrate, saved_denoisers
 from ..errors import InputError
 from ..export import export_gguf, export_safetensors
 from ..hosts.saving import staging_saves
-from ..planning.configs import FP8Config, INT8Config
+from ..planning.configs import FP8Config, GGUFConfig, INT8Config
 from ..planning.spec import Spec, pipeline_config
-from ..quality.pipelines import load_pipeline
+from ..quality.pipelines import check_sources, load_pipeline
+from ..quality.prompts import read_prompts
 from ..sizes import size_text
 from ..staging import clear_abandoned
 from . import options as flags
 from .output import SUCCESS, check_writable, show
 
 _DOCUMENT = re.compile(r"README\.md|[^/]*(LICEN[CS]E|NOTICE|COPYING|POLICY)[^/]*(?<!\.safetensors)", re.IGNORECASE)
+_OWN_PROMPTS = object()
 _CARD = """
 
 ## Loading this quantized copy
@@ -45,30 +50,83 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=flags.MODEL_HELP)
     flags.add_out(parser, "PATH", "a new folder, or a file whose name ends in .gguf or .safetensors")
     flags.add_quantization(parser)
+    flags.add_dtype(parser)
     flags.add_lora(parser)
+    group = parser.add_argument_group("calibration", "Runs the pipeline, to round its transformers with less error.")
+    group.add_argument(
+        "--calibrate",
+        nargs="?",
+        const=_OWN_PROMPTS,
+        type=flags.path,
+        metavar="PROMPTS_FILE",
+        help="plain text, a prompt on each line (default: twelve varied prompts)",
+    )
+    group.add_argument("--size", type=flags.size, help="in place of a type, such as 12GiB for each transformer")
+    flags.add_seed(parser)
+    flags.add_call(parser)
 
 
-def _export_file(model: str, spec: Spec, out: Path, overwrite: bool) -> int:
+def _gguf_type(spec: Spec | None, what: str) -> str | None:
+    if spec is None:
+        return None
     if not isinstance(spec, str) or spec.lstrip().lower().startswith(("{", "fp8", "int8", "auto")):
-        raise InputError(
-            "A .gguf file takes a GGUF type, such as --quantization Q4_K_M. For other settings, name a folder."
-        )
-    check_writable(out, overwrite)
-    export_gguf(model, out, quant_type=spec, overwrite=overwrite)
-    return out.stat().st_size
+        raise InputError(f"{what} takes a GGUF type, such as --quantization Q4_K_M.")
+    return GGUFConfig(quant_type=spec).quant_type
 
 
-def _export_for_comfy(model: str, spec: Spec, out: Path, overwrite: bool) -> int:
-    settings = pipeline_config(spec)
-    config: Any = settings.quant_mapping.get("transformer") or settings.default
-    if type(config) not in (FP8Config, INT8Config) or config.source is not None:
+def _loaded(options: Namespace, spec: Spec | None) -> Any:
+    """With its LoRAs fused."""
+    pipe = load_pipeline(options.model, spec, dtype=flags.DTYPES[options.dtype], **flags.lora(options))
+    if options.lora:
+        pipe.fuse_lora(components=list(pipe.get_list_adapters()))
+        pipe.unload_lora_weights()
+    return pipe
+
+
+def _calibration(options: Namespace, spec: Spec | None) -> Callable[[], Any]:
+    """Checks the flags now, and runs when it is called."""
+    if (spec is None) == (options.size is None):
+        raise InputError("--calibrate takes either a type, such as --quantization Q4_K_M, or --size.")
+    prompts = None if options.calibrate is _OWN_PROMPTS else read_prompts(options.calibrate)
+    flags.checked_class(options, call := flags.settings(options))
+    target = {"quant_type": _gguf_type(spec, "--calibrate"), "size": options.size}
+    fixed: dict[str, Any] = target | {"seed": options.seed, "dtype": flags.DTYPES[options.dtype]}
+    return lambda: calibrate(_loaded(options, None) if options.lora else options.model, prompts, **fixed | call)
+
+
+def _export_models(options: Namespace, make: Callable[[], Any], quant_type: str | None) -> list[Path]:
+    """A file holds one transformer, so a second gets a file beside it."""
+    check_sources(options.model)
+    out, (first, *others) = options.out, saved_denoisers(options.model)
+    paths = {first: out} | {name: out.with_stem(f"{out.stem}-{name}") for name in others}
+    for path in paths.values():
+        check_writable(path, options.overwrite)
+    pipe = make()
+    for name, path in paths.items():
+        export_gguf(getattr(pipe, name), path, quant_type=quant_type, overwrite=options.overwrite)
+    return list(paths.values())
+
+
+def _export_file(options: Namespace, spec: Spec) -> list[Path]:
+    quant_type = _gguf_type(spec, "A .gguf file")
+    if options.lora:
+        return _export_models(options, lambda: _loaded(options, None), quant_type)
+    check_writable(options.out, options.overwrite)
+    return [export_gguf(options.model, options.out, quant_type=quant_type, overwrite=options.overwrite)]
+
+
+def _export_for_comfy(options: Namespace, spec: Spec | None) -> list[Path]:
+    settings = None if spec is None else pipeline_config(spec)
+    config: Any = settings and (settings.quant_mapping.get("transformer") or settings.default)
+    if type(config) not in (FP8Config, INT8Config) or config.source is not None or options.calibrate:
         raise InputError("A .safetensors file takes --quantization int8 or fp8. For other settings, name a folder.")
-    check_writable(out, overwrite)
-    export_safetensors(model, out, config, overwrite)
-    return out.stat().st_size
+    check_writable(options.out, options.overwrite)
+    source = _loaded(options, None) if options.lora else options.model
+    export_safetensors(source, options.out, config, options.overwrite)
+    return [options.out]
 
 
-def _save_folder(model: str, spec: Spec, out: Path, lora: dict[str, Any]) -> int:
+def _save_folder(model: str, make: Callable[[], Any], out: Path) -> list[Path]:
     clear_abandoned(out)
     # It may hold the only copy of another checkpoint.
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
@@ -76,13 +134,9 @@ def _save_folder(model: str, spec: Spec, out: Path, lora: dict[str, Any]) -> int
             f"{out} exists and is not an empty folder. Folders are never overwritten: name a new one."
         )
     with staging_saves(out) as new:
-        pipe = load_pipeline(model, spec, **lora)
-        if lora["lora"]:
-            pipe.fuse_lora(components=list(pipe.get_list_adapters()))
-            pipe.unload_lora_weights()
-        pipe.save_pretrained(new)
+        make().save_pretrained(new)
         _keep_documents(model, new)
-    return sum(file.stat().st_size for file in out.rglob("*") if file.is_file())
+    return [out]
 
 
 def _keep_documents(model: str, folder: Path) -> None:
@@ -94,16 +148,31 @@ def _keep_documents(model: str, folder: Path) -> None:
         card.write(_CARD.encode())
 
 
-def run(options: Namespace) -> int:
-    if (spec := flags.single_spec(options)) is None:
+def _write(options: Namespace) -> list[Path]:
+    spec, suffix = flags.single_spec(options), options.out.suffix.lower()
+    flags.lora(options)  # For its check.
+    if options.calibrate is None and (options.size is not None or options.seed or flags.settings(options)):
+        raise InputError("--size, --seed and the flags of a pipeline's call go with --calibrate.")
+    is_copied = suffix in (".gguf", ".safetensors") and not (options.calibrate or options.lora)
+    if is_copied and options.dtype != "bfloat16":
+        raise InputError("A single file keeps the checkpoint's dtype. Leave out --dtype, or name a folder.")
+    if suffix == ".safetensors":
+        return _export_for_comfy(options, spec)
+    if options.calibrate is not None:
+        make = _calibration(options, spec)
+        return (
+            _export_models(options, make, None) if suffix == ".gguf" else _save_folder(options.model, make, options.out)
+        )
+    if spec is None:
         raise InputError("Give a setting, such as --quantization fp8 or --quantization Q4_K_M.")
-    if options.lora and options.out.suffix.lower() in (".gguf", ".safetensors"):
-        raise InputError("A single file cannot hold a LoRA. Name a folder, or leave out --lora.")
-    if options.out.suffix.lower() == ".gguf":
-        size = _export_file(options.model, spec, options.out, options.overwrite)
-    elif options.out.suffix.lower() == ".safetensors":
-        size = _export_for_comfy(options.model, spec, options.out, options.overwrite)
-    else:
-        size = _save_folder(options.model, spec, options.out, flags.lora(options))
-    show(options, {"path": str(options.out), "bytes": size}, f"Wrote {options.out} ({size_text(size)})")
+    if suffix == ".gguf":
+        return _export_file(options, spec)
+    return _save_folder(options.model, lambda: _loaded(options, spec), options.out)
+
+
+def run(options: Namespace) -> int:
+    paths = _write(options)
+    size = sum(file.stat().st_size for path in paths for file in (path, *path.rglob("*")) if file.is_file())
+    data = {"path": str(options.out), "bytes": size} | ({"others": list(map(str, paths[1:]))} if paths[1:] else {})
+    show(options, data, f"Wrote {' and '.join(map(str, paths))} ({size_text(size)})")
     return SUCCESS

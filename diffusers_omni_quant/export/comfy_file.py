@@ -14,17 +14,20 @@ from typing import Any, NamedTuple
 import torch
 
 from ..checkpoints.renaming import file_groups, in_file_order
-from ..checkpoints.stored import PLAIN_TYPES, Stored, joined
+from ..checkpoints.stored import PLAIN_TYPES, Stored, in_memory, joined
 from ..errors import InputError
 from ..formats import FORMATS
 from ..ggml.writer import check_vacant
+from ..hosts.in_place import dense_blueprint
 from ..kernels.rows import PEAKS, SMALLEST_PEAK, rounded
 from ..loading.payload import make_payload
+from ..planning.blueprint import Blueprint
 from ..planning.configs import BaseConfig
-from ..planning.plan import LayerPlan
+from ..planning.plan import LayerPlan, Plan
+from ..planning.planner import plan_online
 from ..products import DENSE
 from ..staging import staged
-from .opening import finite, open_source, plan_of
+from .opening import finite, open_source, plan_of, warn_of_second_transformer
 
 
 class _Entry(NamedTuple):
@@ -34,21 +37,32 @@ class _Entry(NamedTuple):
     produce: Callable[[], torch.Tensor]
 
 
-def export_safetensors(source: str | os.PathLike[str], path: Path, config: BaseConfig, overwrite: bool) -> None:
+def _open(source: Any, config: BaseConfig) -> tuple[Blueprint, Plan, dict[str, Stored]]:
+    if isinstance(source, str | os.PathLike):
+        load = plan_of(*open_source(source)[:3], config)
+        return load.blueprint, load.plan, load.tensors()
+    warn_of_second_transformer(getattr(source, "transformer_2", None) is not None)
+    blueprint = dense_blueprint("transformer", getattr(source, "transformer", None))
+    tensors = {name: in_memory(tensor) for name, tensor in blueprint.model.state_dict().items()}
+    return blueprint, plan_online(config, blueprint, {}), tensors
+
+
+def export_safetensors(source: Any, path: Path, config: BaseConfig, overwrite: bool) -> None:
+    """`source` is a folder, a repository or an unquantized pipeline."""
     check_vacant(path, overwrite)
-    load = plan_of(*open_source(source)[:3], config)
-    family, tensors, entries = load.blueprint.family, load.tensors(), list[_Entry]()
+    blueprint, plan, tensors = _open(source, config)
+    family, entries = blueprint.family, list[_Entry]()
     if not family.architecture:
         warnings.warn(f"The file keeps the diffusers names of {family.name}, which ComfyUI may not know.", stacklevel=2)
     for name, parts, rule in file_groups(list(tensors), family):
         stored = in_file_order(joined([tensors[part] for part in parts]), rule)
-        plans = [load.plan.layers.get(part.removesuffix(".weight"), LayerPlan()) for part in parts]
-        if all(plan.format for plan in plans):
+        plans = [plan.layers.get(part.removesuffix(".weight"), LayerPlan()) for part in parts]
+        if all(each.format for each in plans):
             entries += _quantized(name, stored.unpacked(), plans[0])
         else:
             dtype = PLAIN_TYPES[stored.format]
             entries.append(_Entry(name, stored.format, stored.shape, functools.partial(finite, name, stored, dtype)))
-    model: Any = load.blueprint.model
+    model: Any = blueprint.model
     flags = (marker for marker, setting in family.flags.items() if model.config.get(setting))
     entries += [_Entry(marker, "F32", (0,), lambda: torch.zeros(0)) for marker in flags]
     with staged(path.parent) as new:

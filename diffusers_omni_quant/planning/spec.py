@@ -47,13 +47,13 @@ class PipelineSpec(PipelineQuantizationConfig):
         return f"pipeline_config({ ({'default': self.default} | self.quant_mapping | dict.fromkeys(self.left_alone)) })"
 
 
-def pipeline_config(spec: str | Mapping[str, Any] | BaseConfig) -> PipelineQuantizationConfig:
+def pipeline_config(spec: str | Mapping[str, Any] | BaseConfig) -> PipelineQuantizationConfig | None:
     """A `PipelineQuantizationConfig` from a method, a dict or JSON text, in any letter case.
 
     `"int8"`, `"fp8"`, `"Q4_K_M"` and `{"method": "fp8", ...}` apply to every denoiser and text encoder, and a method
     that names a file, or a bare reference to one, to the transformer.
     `{"text_encoder": "fp8", "transformer": None}` sets components one by one,
-    and its key `"default"` covers the other transformers and text encoders.
+    and its key `"default"` covers the other transformers and text encoders. `"none"` gives None.
     """
     parsed: Any = spec
     if isinstance(spec, str) and spec.lstrip().startswith(("{", "[", '"')):
@@ -72,8 +72,10 @@ def pipeline_config(spec: str | Mapping[str, Any] | BaseConfig) -> PipelineQuant
             name: value if name != "default" and hasattr(value, "quant_method") else component_config(value)
             for name, value in entries.items()
         }
+    elif (config := component_config(parsed)) is None:
+        return None
     else:
-        components = {"default": component_config(parsed)}
+        components = {"default": config}
     default = components.pop("default", None)
     if default is not None and default.source is not None:
         if "transformer" in components:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import hashlib
 import json
@@ -11,21 +12,35 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from diffusers import DiffusionPipeline
 from PIL.Image import Image
 
 from ..errors import InputError
 from ..hosts.components import is_ours, named_and_default
+from ..hosts.in_place import quantize
+from ..hosts.models import config_of, is_pipeline, models_of
 from ..planning.configs import BaseConfig
 from ..planning.spec import Spec, as_config
 from ..preview import preview
+from ..report import Report, report
 from .baseline import load_baseline, save_baseline
 from .calling import check_call, pipeline_class
 from .comparison import Comparison
+from .loaded import check_settings, parked, twin_of
 from .metrics import SMALLEST_SIDE, Metrics
-from .pipelines import Source, check_draws, check_offload, check_sources, load_pipeline, scaled_loras
+from .pipelines import (
+    Source,
+    add_loras,
+    check_offload,
+    check_sources,
+    checked_device,
+    load_pipeline,
+    put_on,
+    scaled_loras,
+)
 from .runs import Run, record
 
-BASELINE_LABEL = "BF16"
+_DTYPE_LABELS = {torch.bfloat16: "BF16", torch.float16: "FP16", torch.float32: "FP32"}
 
 
 def _words(config: Any) -> str:
@@ -34,12 +49,16 @@ def _words(config: Any) -> str:
     method = config.quant_method.removeprefix("omni_")
     name = config.file_name() if config.source else getattr(config, "quant_type", None) or method
     product = getattr(config, "compute", "exact")
-    return name if product == "exact" else f"{name}, {product}"
+    words = [name, "" if product == "exact" else product, "8-bit attention" if config.attention else ""]
+    return ", ".join(filter(None, words))
 
 
-def _label(spec: Spec, config: Any) -> str:
+def _label(spec: Any, config: Any) -> str:
     if isinstance(spec, str) and not spec.lstrip().startswith("{") and "/" not in spec:
         return spec
+    if is_pipeline(spec):
+        configs = {name: config_of(model) for name, model in models_of(spec).items()}
+        return "; ".join(f"{name}: {_words(each)}" for name, each in configs.items() if each) or "as loaded"
     named, default = named_and_default(config) if is_ours(config) else (config.quant_mapping or {}, None)
     parts = [f"{name}: {_words(each)}" for name, each in named.items() if each is not None]
     return "; ".join([*([_words(default)] if default else []), *parts]) or str(config.quant_backend)
@@ -56,10 +75,34 @@ def _picture_digest(value: Any) -> str:
     return f"{value.width}x{value.height} picture {hashlib.sha256(value.tobytes()).hexdigest()[:16]}"
 
 
-def _check_baseline(model: Source) -> None:
-    for name, component in preview(model).components.items():
+def _check_baseline(described: Report, model: str) -> None:
+    for name, component in described.components.items():
         if component.method is not None:
             raise InputError(f"The {name} of {model} is quantized, so it is no BF16 baseline. Name the original model.")
+
+
+def _checked_folder(model: Source, configs: list[Any], settings: dict[str, Any], local_files_only: bool) -> str:
+    """The name that a baseline knows the model by."""
+    check_sources(model)
+    if (kind := pipeline_class(model, local_files_only)) is not None:
+        check_call(kind, settings)
+    if not local_files_only:  # Planning may read configs and headers from the Hub.
+        _check_baseline(preview(model), os.fspath(model))
+        for config in configs:
+            preview(model, config)
+    return _identity(model)
+
+
+def _checked_pipeline(pipe: Any, configs: list[Any], settings: dict[str, Any], dtype: torch.dtype | None) -> str:
+    if not is_pipeline(pipe):
+        raise TypeError(f"compare() takes a pipeline, its folder or its repository, not {type(pipe).__name__}.")
+    if dtype not in (None, pipe.dtype):
+        raise InputError(f"The pipeline is in {pipe.dtype}, and is not cast to {dtype}. Leave out dtype.")
+    check_call(type(pipe), settings)
+    _check_baseline(report(pipe), "this pipeline")
+    for config in configs:
+        check_settings(pipe, config)
+    return _identity(pipe.name_or_path) if pipe.name_or_path else type(pipe).__name__
 
 
 def _describe(settings: dict[str, Any]) -> dict[str, Any]:
@@ -76,8 +119,8 @@ def _describe(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def compare(
-    model: str | os.PathLike[str],
-    quantization: Spec | Sequence[Spec],
+    model: Source | DiffusionPipeline,
+    quantization: Spec | DiffusionPipeline | Sequence[Spec | DiffusionPipeline],
     prompts: str | Sequence[str],
     *,
     seed: int = 0,
@@ -87,13 +130,15 @@ def compare(
     lora: Source | Sequence[Source] | None = None,
     lora_scale: float | Sequence[float] = 1.0,
     local_files_only: bool = False,
+    dtype: torch.dtype | None = None,
+    device: str | torch.device | None = None,
     **settings: Any,
 ) -> Comparison:
     """Draw the same prompts from the same noise in BF16 and under each setting, and measure the difference.
 
     Args:
-        model: The folder or Hub repository of a pipeline that makes pictures.
-        quantization: What `pipeline_config` takes, or a `PipelineQuantizationConfig`, or a list of those.
+        model: A pipeline's folder or Hub repository, or an unquantized pipeline, which is left as it was.
+        quantization: What `pipeline_config` takes or gives, or a pipeline to run as it is, or a list of those.
         prompts: One prompt or several.
         seed: Seeds the noise of every picture.
         offload: "model" or "sequential" CPU offloading for every run.
@@ -101,62 +146,62 @@ def compare(
         baseline_offload: Offloading for the BF16 run alone, which may not fit where the others do.
         lora: A LoRA's file, folder or Hub repository, or several, applied in every run at `lora_scale`.
         local_files_only: Download neither the model nor LPIPS's backbone.
+        dtype: To load a folder or repository in. The default is bfloat16.
+        device: Where to run. The default is the best device there is.
         **settings: Passed to the pipeline's call, such as `height` or `num_inference_steps`.
     """
     specs = list(quantization) if isinstance(quantization, list | tuple) else [quantization]
+    specs = [spec for spec in specs if is_pipeline(spec) or as_config(spec) is not None]
     prompts = [prompts] if isinstance(prompts, str) else list(prompts)
     if not specs or not prompts:
-        raise InputError("A comparison needs at least one quantization setting and one prompt.")
-    if any(spec is None for spec in specs):
-        raise InputError("None is not a setting to compare: BF16 is always run as the baseline.")
+        raise InputError("A comparison needs a prompt, and at least one setting besides BF16, which is always run.")
     # Mistakes should show now, not after minutes of BF16.
-    configs = [as_config(spec) for spec in specs]
+    configs = [spec if is_pipeline(spec) else as_config(spec) for spec in specs]
     loras = [{"source": _identity(source), "scale": scale} for source, scale in scaled_loras(lora, lora_scale)]
-    check_sources(model, *(source for source, _ in scaled_loras(lora, lora_scale)))
+    check_sources(*(source for source, _ in scaled_loras(lora, lora_scale)))
     check_offload(offload)
     check_offload(baseline_offload)
-    inputs = {
-        "model": _identity(model),
-        "prompts": prompts,
-        "seed": seed,
-        "settings": _describe(settings),
-        "lora": loras[0] if len(loras) == 1 else loras or None,
-    }
-    if (kind := pipeline_class(model, local_files_only)) is not None:
-        check_draws(kind)
-        check_call(kind, settings)
-    if not local_files_only:  # Planning may read configs and headers from the Hub.
-        _check_baseline(model)
-        for config in configs:
-            preview(model, config)
+    device, described = checked_device(device), _describe(settings)
+    to_apply = [config for config in configs if not is_pipeline(config)]
+    if isinstance(model, str | os.PathLike):
+        name, dtype = _checked_folder(model, to_apply, settings, local_files_only), dtype or torch.bfloat16
+    else:
+        name, dtype = _checked_pipeline(model, to_apply, settings, dtype), model.dtype
+    inputs = {"model": name, "prompts": prompts, "seed": seed, "settings": described}
+    inputs |= {"lora": loras[0] if len(loras) == 1 else loras or None, "dtype": str(dtype).removeprefix("torch.")}
     metrics = Metrics(local_files_only)
 
-    def run(config: Spec | None, label: str, offload: str | None) -> Run:
-        pipe = load_pipeline(
-            model,
-            config,
-            lora=lora,
-            lora_scale=lora_scale,
-            local_files_only=local_files_only,
-            automatic=offload is None,
-        )
-        result = record(pipe, label, prompts, seed, settings, offload)
-        del pipe
+    def load(config: Any, place: torch.device | None) -> DiffusionPipeline:
+        source, config = (config, None) if is_pipeline(config) else (model, config)
+        if not is_pipeline(source):
+            options: dict[str, Any] = {"lora": lora, "lora_scale": lora_scale, "local_files_only": local_files_only}
+            return load_pipeline(source, config, dtype=dtype, device=place, **options)
+        twin = twin_of(source) if config is None else quantize(twin_of(source), config)
+        add_loras(twin, lora, lora_scale, local_files_only)
+        put_on(twin, place or torch.device("cpu"))
+        return twin
+
+    def run(config: Any, label: str, offload: str | None) -> Run:
+        result = record(load(config, None if offload else device), label, prompts, seed, settings, device, offload)
         gc.collect()  # Offloading hooks and their modules refer to each other.
         torch.cuda.empty_cache()
         return result
 
-    if baseline is None:
-        reference = run(None, BASELINE_LABEL, baseline_offload or offload)
-    elif (path := Path(baseline).expanduser()).exists():
-        reference = load_baseline(path, inputs)
-    else:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        reference = run(None, BASELINE_LABEL, baseline_offload or offload)
-        save_baseline(path, reference, inputs)
+    with contextlib.ExitStack() as stack:
+        for pipe in filter(is_pipeline, (model, *configs)):
+            stack.enter_context(parked(pipe))
+        path = None if baseline is None else Path(baseline).expanduser()
+        if path is not None and path.exists():
+            reference = load_baseline(path, inputs)
+        else:
+            if path is not None:
+                path.parent.mkdir(parents=True, exist_ok=True)
+            reference = run(None, _DTYPE_LABELS.get(dtype, str(dtype)), baseline_offload or offload)
+            if path is not None:
+                save_baseline(path, reference, inputs)
 
-    scored, labels = [], list(map(_label, specs, configs))
-    for number, (label, config) in enumerate(zip(labels, configs, strict=True), 1):
-        candidate = run(config, label if labels.count(label) == 1 else f"{label} ({number})", offload)
-        scored.append((candidate, metrics.score(candidate, reference)))
+        scored, labels = [], list(map(_label, specs, configs))
+        for number, (label, config) in enumerate(zip(labels, configs, strict=True), 1):
+            candidate = run(config, label if labels.count(label) == 1 else f"{label} ({number})", offload)
+            scored.append((candidate, metrics.score(candidate, reference)))
     return Comparison(inputs, reference, scored, metrics.lpips_obstacle)

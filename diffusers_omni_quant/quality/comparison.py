@@ -18,7 +18,7 @@ from rich.text import Text
 
 from .metrics import Score
 from .runs import Run
-from .sheet import contact_sheet
+from .sheet import DIFFERENCE_GAIN, Row, contact_sheet, difference
 from .tables import tables
 
 SHEET_FILE, DATA_FILE = "comparison.png", "comparison.json"
@@ -52,11 +52,20 @@ class Comparison:
         }
 
     def sheet(self) -> Image:
-        """The pictures side by side, labelled with their settings, prompts and scores."""
-        labels = [self._baseline.label, *(run.label for run, _ in self._scored)]
-        columns = [[(image, "baseline") for image in self._baseline.images]]
-        columns += [list(zip(run.images, map(_caption, scores), strict=True)) for run, scores in self._scored]
-        return contact_sheet(labels, self._inputs["prompts"], columns)
+        """The pictures side by side with their scores, and where they differ. Of a video, three frames."""
+        runs = [self._baseline, *(run for run, _ in self._scored)]
+        return contact_sheet([run.label for run in runs], list(self._rows(runs)))
+
+    def _rows(self, runs: list[Run]) -> Iterator[Row]:
+        for index, prompt in enumerate(self._inputs["prompts"]):
+            count, blank = len(self._baseline.frames[index]), [""] * len(runs)
+            captions = ["baseline", *(_caption(scores[index]) for _, scores in self._scored)]
+            for frame in sorted({0, count // 2, count - 1}):
+                baseline, *others = (run.frames[index][frame] for run in runs)
+                title = prompt if count == 1 else f"Frame {frame + 1} of {count}: {prompt}"
+                yield Row(title, [baseline, *others], blank if frame else captions)
+            gaps = [None, *(difference(other, baseline) for other in others)]
+            yield Row(f"Difference, times {DIFFERENCE_GAIN}", gaps, blank)
 
     def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write comparison.png and comparison.json into `folder`."""

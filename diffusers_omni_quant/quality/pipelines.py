@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import operator
 import os
+import sys
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from diffusers import DiffusionPipeline
 from PIL.Image import Image
 
 from ..errors import InputError
-from ..placement.card import best_device
+from ..hosts.placing import fit
+from ..placement.card import MaxMemory, best_device
 from ..planning.spec import Spec, as_config
 from .calling import check_call, makes_video
 
@@ -27,9 +30,31 @@ OFFLOAD_MODES = ("model", "sequential")
 SEED_LIMIT = 2**63
 
 
-def device_name() -> str:
-    device = best_device()
-    return torch.cuda.get_device_name() if device.type == "cuda" else device.type.upper()
+def device_name(device: torch.device | None = None) -> str:
+    device = device or best_device()
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type.upper()
+
+
+def checked_device(name: str | torch.device | None) -> torch.device:
+    best = best_device()
+    if name is None:
+        return best
+    count = 0 if best.type == "cpu" else torch.accelerator.device_count()
+    known = dict.fromkeys(["cpu", best.type, *(f"{best.type}:{index}" for index in range(count))])
+    if (text := str(name).strip().lower()) not in known:
+        raise InputError(f"This machine has no device {str(name)!r}; choose from {', '.join(known)}.")
+    return torch.device(text)
+
+
+def _limits_on(device: torch.device) -> MaxMemory | None:
+    """Automatic placement takes the GPU that its limits name."""
+    return None if device.index is None else {device.index: sys.maxsize}
+
+
+def put_on(pipe: DiffusionPipeline, device: torch.device) -> None:
+    """Place a pipeline that is on the CPU."""
+    if device.type != "cpu":
+        fit(pipe, _limits_on(device))
 
 
 def check_offload(offload: str | None) -> None:
@@ -67,24 +92,34 @@ def load_pipeline(
     lora_scale: float | Sequence[float] = 1.0,
     dtype: torch.dtype = torch.bfloat16,
     local_files_only: bool = False,
-    automatic: bool = False,
+    device: torch.device | None = None,
     offload_folder: str | None = None,
 ) -> DiffusionPipeline:
-    """The pipeline in `dtype` except for what `spec` quantizes: placed automatically, or else on the CPU."""
-    loras = scaled_loras(lora, lora_scale)
-    check_sources(model, *(source for source, _ in loras))
-    options = ({} if spec is None else {"quantization_config": as_config(spec)}) | (
-        {"device_map": "auto", "offload_folder": offload_folder} if automatic else {}
-    )
+    """The pipeline in `dtype` except for what `spec` quantizes: placed automatically on `device`, or on the CPU."""
+    check_sources(model, *(source for source, _ in scaled_loras(lora, lora_scale)))
+    options: dict[str, Any] = {} if spec is None else {"quantization_config": as_config(spec)}
+    if device is not None and device.type == best_device().type:
+        options |= {"device_map": "auto", "max_memory": _limits_on(device), "offload_folder": offload_folder}
     pipe = DiffusionPipeline.from_pretrained(
         os.fspath(model), dtype=dtype, local_files_only=local_files_only, **options
     )
+    add_loras(pipe, lora, lora_scale, local_files_only)
+    return pipe
+
+
+@_refusals_as_mistakes()
+def add_loras(
+    pipe: DiffusionPipeline,
+    lora: Source | Sequence[Source] | None,
+    lora_scale: float | Sequence[float],
+    local_files_only: bool,
+) -> None:
+    loras = scaled_loras(lora, lora_scale)
     names = [f"lora_{index}" for index in range(len(loras))]
     for name, (source, _) in zip(names, loras, strict=True):
         _load_lora(pipe, source, name, local_files_only)
     if loras:
         pipe.set_adapters(names, [scale for _, scale in loras])
-    return pipe
 
 
 def scaled_loras(lora: Source | Sequence[Source] | None, scale: float | Sequence[float]) -> list[tuple[Source, float]]:
@@ -109,9 +144,8 @@ def _load_lora(pipe: DiffusionPipeline, lora: Source, adapter: str, local_files_
         raise InputError(f"No layer of {type(pipe).__name__} matches the LoRA {lora}.")
 
 
-def offloaded(pipe: DiffusionPipeline, offload: str | None) -> DiffusionPipeline:
+def offloaded(pipe: DiffusionPipeline, offload: str | None, device: torch.device) -> DiffusionPipeline:
     check_offload(offload)
-    device = best_device()
     if offload is None:
         return pipe
     if device.type == "cpu":
@@ -143,9 +177,26 @@ def draw(pipe: DiffusionPipeline, prompt: str, seed: int, settings: Mapping[str,
     return images[0]
 
 
-def film(pipe: DiffusionPipeline, prompt: str, seed: int, settings: Mapping[str, Any]) -> list[Image]:
+class Film(NamedTuple):
+    frames: list[Image]
+    sound: torch.Tensor | None
+    sample_rate: int | None
+
+
+def _sample_rate(pipe: DiffusionPipeline) -> int | None:
+    """Each family keeps it somewhere else."""
+    for path in ("vocoder.config.output_sampling_rate", "audio_sample_rate", "sound_tokenizer.config.sampling_rate"):
+        with contextlib.suppress(AttributeError):
+            return int(operator.attrgetter(path)(pipe))
+    logger.warning("%s made sound at a rate that it does not state, so that is left out.", type(pipe).__name__)
+    return None
+
+
+def film(pipe: DiffusionPipeline, prompt: str, seed: int, settings: Mapping[str, Any]) -> Film:
     check_call(type(pipe), settings)
     output = call_pipeline(pipe, prompt, seed, {**settings, "output_type": "pil"})
-    if getattr(output, "audio", None) is not None:
-        logger.warning("The pipeline also made sound, which is not saved.")
-    return list(output[0][0])
+    frames = list(output[0] if isinstance(output[0][0], Image) else output[0][0])
+    sound = getattr(output, "sound", None) if getattr(output, "audio", None) is None else output.audio[0]
+    if sound is None or (rate := _sample_rate(pipe)) is None:
+        return Film(frames, None, None)
+    return Film(frames, torch.as_tensor(sound).float().cpu(), rate)

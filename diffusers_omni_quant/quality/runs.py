@@ -15,8 +15,9 @@ from PIL.Image import Image
 
 from ..errors import printable
 from ..hosts.models import models_of
+from .calling import makes_video
 from .memory import Peaks, stage_peaks
-from .pipelines import device_name, draw, offloaded
+from .pipelines import device_name, draw, film, offloaded
 
 
 @dataclass
@@ -28,12 +29,12 @@ class Run:
     peak_bytes: Peaks
     warmup_seconds: float
     seconds: list[float]
-    images: list[Image]
+    frames: list[list[Image]]  # For each prompt, a picture or the frames of a video.
     embeddings: list[torch.Tensor]  # Empty when the pipeline has no `encode_prompt`.
 
     def costs(self) -> dict[str, Any]:
         """Everything but the pictures and embeddings, as plain data."""
-        return {key: value for key, value in vars(self).items() if key not in ("images", "embeddings")}
+        return {key: value for key, value in vars(self).items() if key not in ("frames", "embeddings")}
 
 
 @contextmanager
@@ -65,6 +66,7 @@ def record(
     prompts: Sequence[str],
     seed: int,
     settings: Mapping[str, Any],
+    device: torch.device,
     offload: str | None = None,
 ) -> Run:
     components = models_of(pipe)
@@ -72,22 +74,23 @@ def record(
         name: sum(tensor.nbytes for tensor in chain(part.parameters(), part.buffers()))
         for name, part in components.items()
     }
-    offloaded(pipe, offload)
+    offloaded(pipe, offload, device)
 
-    def timed(prompt: str, progress: str) -> tuple[Image, float]:
+    def timed(prompt: str, progress: str) -> tuple[list[Image], float]:
         pipe.set_progress_bar_config(desc=f"{printable(label[:30])}, {progress}", leave=False, disable=None)
         start = time.perf_counter()
-        image = draw(pipe, prompt, seed, settings)  # Making a PIL image waits for the device.
-        return image.convert("RGB"), time.perf_counter() - start
+        call = pipe, prompt, seed, settings  # Making a PIL image waits for the device.
+        frames = film(*call).frames if makes_video(type(pipe)) else [draw(*call)]
+        return [frame.convert("RGB") for frame in frames], time.perf_counter() - start
 
     _, warmup_seconds = timed(prompts[0], "warm-up")
-    images, seconds, embeddings = [], [], []
+    clips, seconds, embeddings = [], [], []
     with stage_peaks(components) as peaks:
         for number, prompt in enumerate(prompts, 1):
             with _encodings(pipe) as seen:
-                image, elapsed = timed(prompt, f"{number} of {len(prompts)}")
-            images.append(image)
+                frames, elapsed = timed(prompt, f"{number} of {len(prompts)}")
+            clips.append(frames)
             seconds.append(elapsed)
             embeddings += [tensor.cpu().contiguous() for tensor in seen[:1]]
             seen.clear()
-    return Run(label, device_name(), offload, weight_bytes, peaks, warmup_seconds, seconds, images, embeddings)
+    return Run(label, device_name(device), offload, weight_bytes, peaks, warmup_seconds, seconds, clips, embeddings)

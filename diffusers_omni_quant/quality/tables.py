@@ -62,7 +62,7 @@ def tables(data: dict[str, Any]) -> Iterator[Table]:
     )
     runs = [data["baseline"], *data["runs"]]
     yield Table(
-        ("Setting", "Device", "Weights", "Warm-up", "Per picture"),
+        ("Setting", "Device", "Weights", "Warm-up", "Per prompt"),
         [
             (
                 run["label"],

@@ -1,4 +1,5 @@
 import json
+import os
 import runpy
 import shutil
 import sys
@@ -8,6 +9,7 @@ import pytest
 from PIL import Image
 
 from diffusers_omni_quant import miniature
+from diffusers_omni_quant.cli import main
 from diffusers_omni_quant.staging import PREFIX
 from tests.quality.support import is_red_on_blue, write_lora
 
@@ -35,14 +37,14 @@ def test_the_package_runs_as_a_module(monkeypatch, capsys):
     assert "usage: omni-quant compare" in capsys.readouterr().out
 
 
-def test_demo_compares_fp8_and_gguf_and_says_that_it_is_a_miniature(omni_quant):
+def test_demo_compares_four_settings_and_says_that_it_is_a_miniature(omni_quant):
     outcome = omni_quant("demo", "--out", "my [demo]")
     assert outcome.code == 0 and "miniature" in outcome.out and "my [demo]" in outcome.out
     runs = json.loads(Path("my [demo]/comparison.json").read_text())["runs"]
-    assert [run["label"] for run in runs] == ["fp8", "Q8_0", "Q4_K_M"]
-    assert runs[1]["scores"][0]["psnr"] > runs[2]["scores"][0]["psnr"] > 20
+    assert [run["label"] for run in runs] == ["int8", "fp8", "Q4_K_M", "Q2_K"]
+    assert runs[0]["scores"][0]["psnr"] > runs[2]["scores"][0]["psnr"] > runs[3]["scores"][0]["psnr"] > 15
     with Image.open("my [demo]/comparison.png") as sheet:
-        assert sheet.width > 4 * 192
+        assert sheet.width > 5 * 192
 
 
 def test_generate_writes_the_picture_and_json_alone_on_stdout(omni_quant):
@@ -120,3 +122,22 @@ def test_a_prompt_s_control_characters_stay_out_of_the_terminal(omni_quant):
         "compare", MODEL, "--prompt", "red\x1b[2J", *DRAW[2:], "--quantization", "int8", "--max-lpips", 1
     )
     assert r"red\x1b[2J" in outcome.out and "\x1b[2J" not in outcome.out + outcome.err
+
+
+def test_a_closed_pipe_is_no_error(monkeypatch, capsys):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with os.fdopen(writer, "w") as pipe, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", pipe)
+        assert main(["inspect", str(MODEL), "--quantization", "fp8"]) == 0
+    assert not capsys.readouterr().err
+
+
+def test_compare_takes_a_dtype_a_device_and_none(omni_quant):
+    flags = ("--quantization", "none", "int8", "--baseline", "dense.safetensors", "--device", "CPU", "--overwrite")
+    data = json.loads(omni_quant("compare", MODEL, *DRAW, *flags, "--dtype", "float32", "--json").out)
+    assert [(run["label"], run["device"]) for run in (data["baseline"], *data["runs"])] == [
+        ("FP32", "CPU"),
+        ("int8", "CPU"),
+    ]
+    assert "made with dtype 'float32'" in omni_quant("compare", MODEL, *DRAW, *flags).err

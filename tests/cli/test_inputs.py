@@ -4,6 +4,8 @@ import json
 import shutil
 from pathlib import Path
 
+import av
+import diffusers
 import pytest
 import safetensors.torch
 import torch
@@ -13,7 +15,7 @@ from diffusers_omni_quant import miniature
 from diffusers_omni_quant.quality.calling import read_picture
 from diffusers_omni_quant.quality.pipelines import load_pipeline
 from tests.quality.support import write_lora
-from tests.support.pipelines import build_pipeline
+from tests.support.pipelines import build_pipeline, ltx2
 
 SMALL = (
     "--prompt",
@@ -71,13 +73,13 @@ def test_each_lora_has_its_scale_and_a_folder_keeps_them(drawn, omni_quant, tmp_
 
 
 def test_a_video_is_written_and_a_lora_reaches_both_experts(omni_quant):
-    imageio = pytest.importorskip("imageio")
     build_pipeline("wan").save_pretrained("wan")
     outcome = omni_quant(
         "generate", "wan", *SMALL, "--frames", 5, "--negative-prompt", "b", "--dtype", "float32", "--json"
     )
     assert json.loads(outcome.out)["frames"] == 5
-    assert [frame.shape for frame in imageio.mimread("video.mp4")] == [(64, 64, 3)] * 5
+    with av.open("video.mp4") as video:
+        assert [(frame.width, frame.height) for frame in video.decode(video=0)] == [(64, 64)] * 5
     width = build_pipeline("wan").transformer.blocks[0].attn1.to_q.in_features
     weights = {"A": torch.ones(2, width), "B": torch.ones(width, 2)}
     safetensors.torch.save_file(
@@ -86,6 +88,37 @@ def test_a_video_is_written_and_a_lora_reaches_both_experts(omni_quant):
     pipeline = load_pipeline("wan", lora="l.safetensors", lora_scale=0.5)
     scales = [each.blocks[0].attn1.to_q.scaling for each in (pipeline.transformer, pipeline.transformer_2)]
     assert scales == [{"lora_0": 0.5}] * 2
+
+
+@pytest.mark.parametrize(("flags", "rate"), [((), 24), (("--fps", 10), 10)])
+def test_a_video_has_its_sound_at_the_pipeline_s_rates(omni_quant, flags, rate):
+    ltx2().save_pretrained("ltx")
+    outcome = omni_quant("generate", "ltx", *SMALL, "--frames", 5, "--quantization", "int8", *flags)
+    assert outcome.code == 0, outcome.err
+    with av.open("video.mp4") as video:
+        assert (video.streams.video[0].average_rate, video.streams.audio[0].rate) == (rate, 22050)
+        assert any(frame.to_ndarray().any() for frame in video.decode(audio=0))
+
+
+def test_a_mask_reaches_an_inpainting_pipeline(drawn):
+    diffusers.FluxInpaintPipeline(**build_pipeline("flux1").components).save_pretrained("inpaint")
+    Image.linear_gradient("L").resize((64, 64)).save("input.jpg")
+    Image.new("RGBA", (64, 64), (255, 255, 255, 0)).save("clear.png")
+    for colour in ("black", "white"):
+        Image.new("1", (64, 64), colour).save(f"{colour}.png")
+    clear, black, white = (
+        drawn("--image", "input.jpg", "--mask", f"{mask}.png", model="inpaint") for mask in ("clear", "black", "white")
+    )
+    assert clear == black != white
+
+
+@pytest.mark.parametrize(("name", "setting"), [("style.gguf", "Q8_0"), ("style.safetensors", "int8")])
+def test_a_single_file_keeps_a_lora(drawn, omni_quant, tmp_path, name, setting):
+    lora = ("--lora", write_lora(tmp_path / "lora.safetensors"))
+    assert omni_quant("quantize", miniature.PATH, "--quantization", setting, *lora, "--out", name).code == 0
+    pictures = drawn(*lora), drawn(), drawn("--quantization", name)
+    with_lora, without, saved = (torch.tensor(list(each)).float() for each in pictures)
+    assert (saved - with_lora).norm() < (saved - without).norm() / 2
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """Helpers and fixtures for the tests that draw with the miniature."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from huggingface_hub import constants
@@ -7,7 +9,6 @@ from safetensors.torch import save_file
 from torch import nn
 
 from diffusers_omni_quant import miniature
-from diffusers_omni_quant.quality import metrics
 
 # Without 500 tokens of padding the miniature draws the same shapes in half the time.
 QUICK = {**miniature.SETTINGS, "max_sequence_length": 16}
@@ -37,23 +38,25 @@ def offline(monkeypatch, tmp_path):
 
 
 @pytest.fixture
-def random_backbone(monkeypatch):
-    """torchmetrics' real LPIPS on an untrained AlexNet, which needs neither torchvision nor a download."""
+def random_backbone(offline):
+    """An untrained AlexNet's layers, whose weights are put where the trained one's would be cached."""
 
-    def features(*_, **__):
-        def conv(*arguments, **keywords):
-            return nn.Conv2d(*arguments, **keywords), nn.ReLU()
+    def conv(*arguments, **keywords):
+        return nn.Conv2d(*arguments, **keywords), nn.ReLU()
 
-        return nn.Sequential(
-            *conv(3, 64, 11, stride=4, padding=2),
-            nn.MaxPool2d(3, 2),
-            *conv(64, 192, 5, padding=2),
-            nn.MaxPool2d(3, 2),
-            *conv(192, 384, 3, padding=1),
-            *conv(384, 256, 3, padding=1),
-            *conv(256, 256, 3, padding=1),
-        )
+    features = nn.Sequential(
+        *conv(3, 64, 11, stride=4, padding=2),
+        nn.MaxPool2d(3, 2),
+        *conv(64, 192, 5, padding=2),
+        nn.MaxPool2d(3, 2),
+        *conv(192, 384, 3, padding=1),
+        *conv(384, 256, 3, padding=1),
+        *conv(256, 256, 3, padding=1),
+    )
+    cached_backbone().parent.mkdir(parents=True)
+    torch.save(features.state_dict(prefix="features."), cached_backbone())
+    return features
 
-    monkeypatch.setattr(metrics, "_backbone_obstacle", lambda local_files_only: None)
-    monkeypatch.setattr("torchmetrics.image.lpip._TORCHVISION_AVAILABLE", True)
-    monkeypatch.setattr("torchmetrics.functional.image.lpips._get_tv_model_features", features)
+
+def cached_backbone():
+    return Path(torch.hub.get_dir(), "checkpoints", "alexnet-owt-7be5be79.pth")

@@ -7,7 +7,10 @@ from PIL import Image
 
 from diffusers_omni_quant import miniature, pipeline_config
 from diffusers_omni_quant.quality import compare, comparing
+from diffusers_omni_quant.quality.pipelines import draw, load_pipeline
+from diffusers_omni_quant.quality.sheet import difference
 from tests.quality.support import QUICK, write_lora
+from tests.support.pipelines import build_pipeline
 
 PROMPT = "a red circle on blue [/bold] <script>alert(1)</script>"
 TRANSFORMER_ONLY = {"transformer": "fp8"}
@@ -94,3 +97,51 @@ def test_mistakes_show_before_anything_is_loaded(loads, mistake, cause):
 def test_an_argument_that_the_pipeline_lacks_is_named():
     with pytest.raises(ValueError, match="Flux2Pipeline takes no 'steps' argument"):
         compare(miniature.PATH, "fp8", PROMPT, steps=4)
+
+
+def test_the_sheet_shows_where_the_pictures_differ():
+    baseline = Image.new("RGB", (3, 1), (100, 100, 100))
+    (picture := baseline.copy()).putdata([(100, 100, 100), (100, 97, 101), (255, 0, 0)])
+    assert list(difference(picture, baseline).tobytes()) == [0, 24, 255]
+    sheet = compare(miniature.PATH, "Q2_K", miniature.PROMPTS[0], **QUICK).sheet()
+    darkest, brightest = sheet.crop((230, sheet.height - 190, 400, sheet.height - 30)).convert("L").getextrema()
+    assert darkest < 40 < brightest and sheet.height > 2 * 192
+
+
+def test_a_video_is_compared_frame_by_frame_and_its_baseline_is_kept(tmp_path):
+    build_pipeline("wan").save_pretrained(tmp_path / "wan")
+    call = {"height": 32, "width": 32, "num_frames": 5, "num_inference_steps": 2, "max_sequence_length": 16}
+    call |= {"baseline": tmp_path / "bf16.safetensors", "dtype": torch.float32}
+    first, second = (compare(tmp_path / "wan", "Q2_K", "a fox", **call) for _ in range(2))
+    (score,) = first.to_dict()["runs"][0]["scores"]
+    assert score["psnr"] < 100 and second.to_dict()["runs"][0]["scores"] == [score]
+    assert 4 * 192 < first.sheet().height < 6 * 192 and second.sheet().tobytes() == first.sheet().tobytes()
+
+
+def test_a_loaded_pipeline_scores_as_its_folder_does_and_is_left_as_it_was(tmp_path, device):
+    pipe, quantized = (load_pipeline(miniature.PATH, spec).to(device) for spec in (None, TRANSFORMER_ONLY))
+    before = [(id(each), each.device, each.clone()) for each in pipe.transformer.parameters()]
+    picture = draw(pipe, PROMPT, 0, QUICK).tobytes()
+    call = QUICK | {"lora": write_lora(tmp_path / "style.safetensors")}
+
+    (expected,) = compare(miniature.PATH, TRANSFORMER_ONLY, PROMPT, **call).to_dict()["runs"]
+    runs = compare(pipe, [TRANSFORMER_ONLY, quantized], PROMPT, **call).to_dict()["runs"]
+
+    assert [run["scores"] for run in runs] == [expected["scores"]] * 2
+    assert [run["label"] for run in runs] == ["transformer: fp8 (1)", "transformer: fp8 (2)"]
+    for (identity, place, values), now in zip(before, pipe.transformer.parameters(), strict=True):
+        assert (identity, place) == (id(now), now.device) and torch.equal(values, now)
+    assert not pipe.get_list_adapters() and draw(pipe, PROMPT, 0, QUICK).tobytes() == picture
+
+
+@pytest.mark.parametrize(
+    ("spec", "setting", "cause"),
+    [
+        ("fp8", "int8", "no BF16 baseline"),
+        (None, "model.gguf", "given a file"),
+        (None, {"text": "fp8"}, "text_encoder"),
+    ],
+)
+def test_what_a_loaded_pipeline_cannot_do_is_said_first(spec, setting, cause):
+    with pytest.raises(ValueError, match=cause):
+        compare(load_pipeline(miniature.PATH, spec), setting, PROMPT)

@@ -8,11 +8,13 @@ import torch
 from huggingface_hub import constants
 from PIL import Image
 
+from diffusers_omni_quant.quality.lpips import Lpips, alexnet_weights
 from diffusers_omni_quant.quality.metrics import Metrics
+from tests.quality.support import cached_backbone
 
 
 def flat(grey, embedding=(3.0, 4.0)):
-    return SimpleNamespace(images=[Image.new("RGB", (64, 64), (grey,) * 3)], embeddings=[torch.tensor(embedding)])
+    return SimpleNamespace(frames=[[Image.new("RGB", (64, 64), (grey,) * 3)]], embeddings=[torch.tensor(embedding)])
 
 
 def test_scores_equal_their_definitions():
@@ -39,11 +41,26 @@ def test_missing_torchmetrics_names_the_extra(monkeypatch):
         Metrics()
 
 
-def test_missing_torchvision_leaves_the_other_metrics(monkeypatch):
-    Metrics()  # Let torchmetrics see the real environment when it is first imported.
-    monkeypatch.setitem(sys.modules, "torchvision.models", None)
+def test_lpips_is_torchmetrics_own(random_backbone, monkeypatch):
+    from torchmetrics.functional.image import lpips
+
+    monkeypatch.setattr(lpips, "_get_tv_model_features", lambda *_, **__: random_backbone)
+    first, second = torch.rand(2, 1, 3, 70, 90)
+    expected = lpips.learned_perceptual_image_patch_similarity(first, second, "alex", normalize=True)
+    assert Lpips(alexnet_weights(True))(first, second) == pytest.approx(float(expected), rel=1e-3)
+
+
+def test_a_video_gets_the_mean_over_its_frames():
+    video, baseline = flat(100), flat(100)
+    video.frames[0] += flat(151).frames[0]
+    baseline.frames[0] *= 2
+    assert Metrics().score(video, baseline)[0].psnr == pytest.approx((100 + 13.979) / 2, abs=1e-3)
+
+
+def test_a_damaged_backbone_leaves_the_other_metrics(random_backbone):
+    cached_backbone().write_text("<html>")
     metrics = Metrics()
-    assert "pip install torchvision" in metrics.lpips_obstacle
+    assert cached_backbone().name in metrics.lpips_obstacle
     assert metrics.score(flat(100), flat(100))[0].lpips is None
 
 
@@ -54,13 +71,11 @@ def test_missing_torchvision_leaves_the_other_metrics(monkeypatch):
 def test_an_absent_backbone_says_where_to_put_it(monkeypatch, hub_offline, local_files_only, cause, timeouts):
     seen = []
 
-    def download(**_):
+    def download(*_, **__):
         seen.append(socket.getdefaulttimeout())
         raise URLError("no route")
 
-    Metrics()
-    weights = SimpleNamespace(DEFAULT=SimpleNamespace(url="models/alexnet.pth", get_state_dict=download))
-    monkeypatch.setitem(sys.modules, "torchvision.models", SimpleNamespace(AlexNet_Weights=weights))
+    monkeypatch.setattr(torch.hub, "download_url_to_file", download)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", hub_offline)
     obstacle = Metrics(local_files_only).lpips_obstacle
     assert cause in obstacle and "torch-home" in obstacle

@@ -15,7 +15,7 @@ PSNR_FLOOR = 40
 
 
 def run(pipe):
-    return record(pipe, "", miniature.PROMPTS, 0, QUICK)
+    return record(pipe, "", miniature.PROMPTS, 0, QUICK, pipe.device)
 
 
 @pytest.fixture(scope="module")

@@ -108,6 +108,56 @@ def _wan():
     )
 
 
+def ltx2():
+    """It makes video with sound."""
+    from diffusers.pipelines.ltx2 import LTX2TextConnectors, LTX2Vocoder
+
+    torch.manual_seed(0)
+    gemma = transformers.Gemma3Config(
+        text_config={**_THIN, "head_dim": 32, "num_hidden_layers": 1, "vocab_size": 128},
+        vision_config={"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1},
+    )
+    connector = {"num_attention_heads": 2, "attention_head_dim": 32, "num_layers": 1, "num_learnable_registers": None}
+    return diffusers.LTX2Pipeline(
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(),
+        text_encoder=transformers.Gemma3ForConditionalGeneration(gemma),
+        tokenizer=tokenizer(),
+        connectors=LTX2TextConnectors(
+            caption_channels=64,
+            text_proj_in_factor=2,
+            **{f"{kind}_connector_{key}": value for kind in ("video", "audio") for key, value in connector.items()},
+        ),
+        transformer=diffusers.LTX2VideoTransformer3DModel(
+            **dict.fromkeys(("in_channels", "out_channels", "audio_in_channels", "audio_out_channels"), 4),
+            **dict.fromkeys(("cross_attention_dim", "audio_cross_attention_dim", "caption_channels"), 64),
+            **dict.fromkeys(("attention_head_dim", "audio_attention_head_dim"), 32),
+            **dict.fromkeys(("num_attention_heads", "audio_num_attention_heads"), 2),
+            num_layers=1,
+        ),
+        vae=diffusers.AutoencoderKLLTX2Video(
+            **dict.fromkeys(("block_out_channels", "decoder_block_out_channels"), (8,)),
+            **dict.fromkeys(("spatio_temporal_scaling", "decoder_spatio_temporal_scaling"), (True,)),
+            **dict.fromkeys(("layers_per_block", "decoder_layers_per_block"), (1, 1)),
+            latent_channels=4,
+            downsample_type=("spatiotemporal",),
+            upsample_residual=(False,),
+            upsample_factor=(1,),
+        ),
+        audio_vae=diffusers.AutoencoderKLLTX2Audio(
+            base_channels=4, ch_mult=(1,), num_res_blocks=1, resolution=32, latent_channels=2, mel_bins=8
+        ),
+        vocoder=LTX2Vocoder(
+            in_channels=16,
+            hidden_channels=32,
+            upsample_kernel_sizes=[4, 4],
+            upsample_factors=[2, 2],
+            resnet_kernel_sizes=[3],
+            resnet_dilations=[[1, 3, 5]],
+            output_sampling_rate=22050,
+        ),
+    )
+
+
 _QWEN = {"transformer": "qwen_image", "text_encoder": "qwen2_5_vl"}
 _LAYERED = {"vae": {"input_channels": 4}, "use_additional_t_cond": True, "use_layer3d_rope": True}
 

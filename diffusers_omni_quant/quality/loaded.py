@@ -1,0 +1,61 @@
+"""Runs copies of a pipeline that the user has loaded. They share its weights, and leave it as it was."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+from accelerate.hooks import remove_hook_from_module
+from torch import nn
+
+from ..errors import InputError
+from ..hosts.components import assign, is_ours
+from ..hosts.in_place import dense_blueprint
+from ..hosts.models import models_of, offload_groups
+from ..hosts.placing import fit
+from ..placement.fitting import placed
+
+
+def check_settings(pipe: Any, settings: Any) -> None:
+    """Raises what `quantize` would, as far as that needs no plan."""
+    models = models_of(pipe)
+    if not is_ours(settings):
+        raise InputError("Another library's setting applies as a pipeline loads. Name the model's folder instead.")
+    for name, config in assign(settings, {name: type(model) for name, model in models.items()}).items():
+        if config.source is not None:
+            raise InputError(f"{name} is given a file, which applies as a pipeline loads. Name the model's folder.")
+        dense_blueprint(name, models[name])
+
+
+@contextlib.contextmanager
+def parked(pipe: Any) -> Iterator[None]:
+    """Meanwhile its weights are in host memory, so that each run has the GPU to itself."""
+    models = models_of(pipe)
+    state = next(filter(None, map(placed, models.values())), None)
+    places = {name: {parameter.device for parameter in model.parameters()} for name, model in models.items()}
+    for name, devices in places.items():
+        is_split = len(devices) > 1 or any(device.type == "meta" for device in devices)
+        if offload_groups(models[name]) or (is_split and state is None):
+            raise InputError(f"{name} is offloaded or split by layer, so it cannot be copied. Name its folder instead.")
+    try:
+        for model in models.values():
+            model.to("cpu")
+        yield
+    finally:
+        if state is not None:
+            fit(pipe, state.max_memory)
+        else:
+            for name, devices in places.items():
+                models[name].to(next(iter(devices), "cpu"))
+
+
+def twin_of(pipe: Any) -> Any:
+    """With parameters of its own over the same memory, it can be quantized, moved and hooked on its own."""
+    parameters = (parameter for model in models_of(pipe).values() for parameter in model.parameters())
+    twin = copy.deepcopy(pipe, {id(each): nn.Parameter(each.data, each.requires_grad) for each in parameters})
+    for model in models_of(twin).values():
+        remove_hook_from_module(model, recurse=True)
+    vars(twin).update(_all_hooks=[], hf_device_map=None)
+    return twin

@@ -1,0 +1,42 @@
+"""`calibrate` and `compare` on a card that the pipeline does not fit."""
+
+import pytest
+import torch
+
+from diffusers_omni_quant import calibrate, compare, fit, miniature
+from diffusers_omni_quant.layers import packed_layers
+from tests.compatibility.subjects import draw
+from tests.quality.support import QUICK
+
+from .support import load, streamed, tight
+
+pytestmark = pytest.mark.filterwarnings("ignore:vae does not fit")
+
+
+def calibrated_bytes(pipeline):
+    calibrate(pipeline, miniature.PROMPTS[0], quant_type="Q4_K", **QUICK)
+    return [layer.qweight.cpu().numpy().tobytes() for layer in packed_layers(pipeline.transformer).values()]
+
+
+def test_calibration_streams_and_gives_the_resident_bytes(card, monkeypatch):
+    monkeypatch.setattr("diffusers_omni_quant.calibration.model.Calibration.least_workspace", 2**20)
+    expected, pipeline = calibrated_bytes(load(None)), load(None)
+    limit = 2 * tight(pipeline)[0]
+    card.free, card.peak = limit + card.allocated(), 0
+    assert calibrated_bytes(pipeline) == expected
+    assert card.peak <= card.free
+
+
+def test_a_card_with_no_room_for_the_moments_says_so(device):
+    fit(pipeline := load(None), tight(pipeline))
+    with pytest.warns(UserWarning, match="Rounding on the CPU"):
+        assert calibrated_bytes(pipeline)
+    assert streamed(pipeline) and draw(pipeline).isfinite().all()
+
+
+def test_a_placed_pipeline_is_placed_again_after_a_comparison():
+    fit(pipeline := load(None), tight(pipeline))
+    expected, before = draw(pipeline), streamed(pipeline)
+    (run,) = compare(pipeline, "int8", miniature.PROMPTS[0], local_files_only=True, **QUICK).to_dict()["runs"]
+    assert 35 < run["scores"][0]["psnr"] < 100
+    assert torch.equal(draw(pipeline), expected) and streamed(pipeline) == before
