@@ -19,5 +19,5 @@ def test_the_notebook_runs_from_top_to_bottom(tmp_path):
 
     shown = [output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])]
     assert sum("image/png" in data for data in shown) == 3
-    assert any("PSNR" in data.get("text/html", "") for data in shown)
+    assert sum("PSNR" in data.get("text/html", "") for data in shown) == 2
     assert len(list(tmp_path.glob("quantized-*/model_index.json"))) == 1
