@@ -61,7 +61,9 @@ def model_classes(index: Mapping[str, Any]) -> dict[str, type]:
     """The components of `model_index.json` that are diffusers or transformers models."""
     classes = {}
     for name, entry in index.items():
-        if name.startswith("_") or not (isinstance(entry, list | tuple) and len(entry) >= 2 and entry[0] and entry[1]):
+        # Other entries are settings, which may be lists too, as Krea 2's layer numbers are.
+        is_component = isinstance(entry, list | tuple) and [type(each) for each in entry[:2]] == [str, str]
+        if name.startswith("_") or not is_component:
             continue
         # The index is the repository's word, so it does not get to import anything else.
         known = entry[0] in ("diffusers", "transformers")

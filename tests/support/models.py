@@ -27,6 +27,8 @@ T5 = {
     "feed_forward_proj": "gated-gelu",
 }
 HEADS = {"attention_head_dim": 128, "num_attention_heads": 2}
+HUNYUAN_VIDEO15 = HEADS | {"num_layers": 1, "num_refiner_layers": 1, "in_channels": 9, "out_channels": 4}
+HUNYUAN_VIDEO15 |= {"text_embed_dim": 256, "text_embed_2_dim": 256, "image_embed_dim": 32}
 
 
 def mistral3(**text):
