@@ -166,6 +166,7 @@ def _a8(bits: int, layer: Layer) -> Stored:
 READERS: dict[str, Callable[[Layer], Stored]] = {
     "float8_e4m3fn": _fp8,
     "float8_e5m2": _fp8,
+    "float8_e4m3fn_rowwise": _fp8,  # convert_to_quant's label. Its scales multiply, as the others do.
     "block-scaled FP8": _block_fp8,
     "mxfp8": _mxfp8,
     "nvfp4": _comfy_nvfp4,

@@ -90,6 +90,14 @@ def test_a_text_encoder(load):
     assert torch.equal(loaded.get_submodule(layer).dense_weight(), tensors[f"{layer}.weight"].float() / 64)
 
 
+def test_a_scale_for_each_row_under_convert_to_quant_s_label(flux2, load):
+    tensors, _ = fp8_tensors("flux2", flux2, "comfy_quant")
+    scales = torch.rand(768)
+    tensors |= {f"{QKV}.weight_scale": scales, f"{QKV}.comfy_quant": json_tensor({"format": "float8_e4m3fn_rowwise"})}
+    actual = load(flux2, tensors).transformer_blocks[0].attn.to_k.dense_weight()
+    assert torch.equal(actual, (tensors[f"{QKV}.weight"].float() * scales[:, None])[256:512])
+
+
 @pytest.mark.parametrize("kind", ["nvfp4", "mxfp8", "int8_tensorwise"])
 @pytest.mark.parametrize("declared_in", ["header", "tensor"])
 def test_a_label_that_the_tensors_contradict_is_refused(kind, declared_in, flux2, load):

@@ -9,6 +9,7 @@ import sys
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 
 from diffusers_omni_quant import FP8Config, GGUFConfig, INT8Config
@@ -22,7 +23,7 @@ from tests.loading.in_subprocess import case, held_bytes, load, results_of
 
 pytestmark = pytest.mark.slow
 
-HOSTS, METHODS = ("diffusers", "transformers"), ("fp8", "int8", "quant_type", "file")
+HOSTS, METHODS = ("diffusers", "transformers"), ("fp8", "int8", "quant_type", "file", "fine-tune")
 WIDTHS = {"diffusers": 896, "transformers": 1152}  # Wide enough that a few MB of scratch memory do not count.
 CASES = list(itertools.product(HOSTS, METHODS, (1, 10)))
 MANY, PER_LAYER = 80, 20 * 2**10  # Python's objects for a layer.
@@ -45,6 +46,7 @@ def write_model(host, layers, width, folder):
     if host == "transformers":
         model.tie_weights()
     model.save_pretrained(folder, max_shard_size="50MB")
+    safetensors.torch.save_file(state, folder / "tuned.safetensors")
     packed = functools.cache(lambda shape: (random_blocks("Q8_0", *shape), "Q8_0"))
     entries = {name: packed(s) if len(s) == 2 else np.ones(s, np.float32) for name, s in shapes.items()}
     path, largest = write_gguf(folder / "model.gguf", entries), max(map(math.prod, shapes.values()))
@@ -52,6 +54,7 @@ def write_model(host, layers, width, folder):
         "fp8": (case(type(model), folder, FP8Config), 2 * largest),
         "int8": (case(type(model), folder, INT8Config), 2 * largest),
         "quant_type": (case(type(model), folder, GGUFConfig, quant_type="Q8_0"), 2 * largest),
+        "fine-tune": (case(type(model), folder, INT8Config, weights=folder / "tuned.safetensors"), 2 * largest),
         "file": (case(type(model), folder, GGUFConfig, gguf_model=path), largest * 34 / 32),
     }
 

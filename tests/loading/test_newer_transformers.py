@@ -8,6 +8,7 @@ import torch
 
 from diffusers_omni_quant import GGUFConfig, INT8Config
 from diffusers_omni_quant.layers import packed_layers
+from tests.fusion.families import KREA
 from tests.support.comfy import comfy_layer
 from tests.support.gguf_files import dequantize, write_gguf
 from tests.support.published import config_only, entry, write_safetensors
@@ -52,6 +53,27 @@ MODELS = {
         },
         {"to_q": ("qkv_proj", "to_k", "to_v")},
     ),
+    "Krea2Transformer2DModel": (
+        KREA,
+        {
+            "^img_in": "first",
+            r"^time_embed\.linear_1": "tmlp.0",
+            r"^time_embed\.linear_2": "tmlp.2",
+            "^time_mod_proj": "tproj.1",
+            r"^txt_in\.norm\.weight": "txtmlp.0.scale",
+            "^text_fusion": "txtfusion",
+            "^transformer_blocks": "blocks",
+            r"^final_layer\.linear": "last.linear",
+            r"attn\.to_([qkv])\.": r"attn.w\1.",
+            r"to_out\.0": "wo",
+            "to_gate": "gate",
+            r"norm_([qk])\.weight": r"qknorm.\1norm.scale",
+            r"\.ff\.": ".mlp.",
+            r"norm1\.weight": "prenorm.scale",
+            r"^(blocks.*)scale_shift_table": r"\1mod.lin",
+        },
+        {},
+    ),
     "LTX2VideoTransformer3DModel": (
         HEADS
         | {"cross_attention_dim": 256, "audio_num_attention_heads": 2, "audio_cross_attention_dim": 128}
@@ -85,6 +107,7 @@ def test_every_tensor_is_what_diffusers_makes_of_the_file_s_values(name, kind, t
     sizes, renames, joins = MODELS[name]
     model = getattr(diffusers, name)(**sizes)
     values = published({key: torch.randn_like(tensor) for key, tensor in model.state_dict().items()}, renames, joins)
+    values = {key: tensor.flatten() if key.endswith("mod.lin") else tensor for key, tensor in values.items()}
     stored = {key: tensor if kind == "safetensors" else tensor.numpy() for key, tensor in values.items()}
     for key, weight in list(values.items()):
         if "blocks" in key and key.endswith("weight") and weight.ndim == 2 and weight.shape[1] % 256 == 0:

@@ -23,7 +23,7 @@ SAMPLES = sorted(Path(__file__).parent.glob("v*/*"))
 def test_each_version_has_samples():
     configs = (json.loads((folder / "config.json").read_text())["quantization_config"] for folder in SAMPLES)
     versions = Counter(config["format_version"] for config in configs)
-    assert versions == dict.fromkeys(range(1, FORMAT_VERSION + 1), 4)
+    assert versions.keys() == set(range(1, FORMAT_VERSION + 1)) and min(versions.values()) >= 4
 
 
 @pytest.mark.parametrize("folder", SAMPLES, ids=lambda folder: f"{folder.parent.name}-{folder.name}")

@@ -3,6 +3,8 @@
 A released version's samples stand for its users' files, so they are never written again.
 """
 
+import functools
+import itertools
 import tempfile
 from pathlib import Path
 
@@ -14,6 +16,7 @@ import transformers
 from diffusers_omni_quant import FP8Config, GGUFConfig, INT8Config
 from diffusers_omni_quant.layers import LowRank, QuantizedLinear
 from diffusers_omni_quant.planning.configs import FORMAT_VERSION
+from tests.support.comfy import comfy_layer
 from tests.support.models import main_output
 
 
@@ -36,19 +39,31 @@ def transformer(width):
     return model, arguments | {"timestep": torch.tensor([0.5])}
 
 
-def encoder(width):
+def encoder(width, **changes):
     sizes = dict.fromkeys(("hidden_size", "intermediate_size", "head_dim"), width)
     counts = dict.fromkeys(("num_hidden_layers", "num_attention_heads", "num_key_value_heads"), 1)
-    config = transformers.Qwen3Config(**sizes, **counts, vocab_size=8, initializer_range=0.2)
+    config = transformers.Qwen3Config(**sizes | counts | changes, vocab_size=8, initializer_range=0.2)
     return transformers.Qwen3Model(config), {"input_ids": torch.arange(4)[None]}
 
 
-# What is new in this version: the INT8 format and product, and packed token tables with scales.
+def comfy_file(dense, folder):
+    """A config for a file whose layers take ComfyUI's formats in turn. Some need the wider rows."""
+    narrow = itertools.cycle(("FP8_E5M2", "MXFP8", "NVFP4_SCALED", "INT8_R1", "W4A8_F32_R16", "W6A8_R64"))
+    wide, tensors = iter(("W3A8", "W4A4", "W5A8", "FP8_BLOCKS")), dense.state_dict()
+    for name in [name for name in tensors if name.endswith("_proj.weight")]:
+        parts, _ = comfy_layer(next(wide if "down" in name else narrow), tensors[name])
+        tensors |= {name.removesuffix("weight") + last: part for last, part in parts.items()}
+    safetensors.torch.save_file(tensors, path := Path(folder, "comfy.safetensors"))
+    return INT8Config(weights=path)
+
+
+# What is new in this version: the INT8 format and product, packed token tables with scales, and ComfyUI's formats.
 SAMPLES = {
     "transformer_int8": (transformer, 64, INT8Config(modules_to_convert="*modulation*")),
     "transformer_gguf": (transformer, 32, GGUFConfig(quant_type="Q8_0", compute="int8")),
     "encoder_int8": (encoder, 16, INT8Config(modules_to_convert="embed_tokens")),
     "encoder_fp8": (encoder, 16, FP8Config(modules_to_convert="embed_tokens")),
+    "encoder_comfy": (functools.partial(encoder, intermediate_size=256, num_hidden_layers=4), 64, comfy_file),
 }
 
 
@@ -58,6 +73,7 @@ def write(folder, build, width, config):
     dense, arguments = build(width)
     with tempfile.TemporaryDirectory() as source:
         dense.save_pretrained(source)
+        config = config(dense, source) if callable(config) else config
         model = type(dense).from_pretrained(source, dtype=torch.bfloat16, quantization_config=config).cpu()
     last = [module for module in model.modules() if isinstance(module, QuantizedLinear)][-1]
     down, up = torch.randn(1, last.in_features) / 4, torch.randn(last.out_features, 1) / 4
