@@ -132,3 +132,19 @@ def test_every_block_type_gets_a_row_with_its_bits(example, monkeypatch, capsys)
     bits = {row[0].removesuffix(" (torch)"): row[1] for row in rows}
     assert list(bits) == list(ggml.FORMATS)
     assert (bits["Q8_0"], bits["Q4_K"]) == ("8.50", "4.50")
+
+
+def test_attention_gets_a_row_for_each_form(example, monkeypatch, capsys):
+    benchmark = example("benchmark_attention")
+    monkeypatch.setattr(benchmark, "HEADS", 2)
+    benchmark.measure(70)
+    rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines()]
+    assert [row[1] for row in rows] == ["E4M3", "float16"] and all(float(row[4]) > 0.999 for row in rows)
+
+
+def test_calibration_gets_a_row(example, work, monkeypatch, capsys):
+    small_vae = functools.partial(diffusers.AutoencoderKLFlux2, block_out_channels=(32,) * 4, layers_per_block=1)
+    monkeypatch.setattr(example("random_models"), "vae", small_vae)
+    call = {"prompts": "a fox", "height": 32, "width": 32, "num_inference_steps": 1, "max_sequence_length": 32}
+    example("benchmark_calibration").measure("dev", work, None, **call)
+    assert "| dev | Q4_K_M | 16 layers |" in capsys.readouterr().out
