@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 
 import pytest
@@ -16,6 +17,10 @@ if INTERPRETED:
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"  # For the processes that tests start.
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Each full collection would walk all that torch and the hosts have imported.
 
 
 def pytest_collection_modifyitems(items):

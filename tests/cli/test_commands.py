@@ -14,7 +14,18 @@ from diffusers_omni_quant.staging import PREFIX
 from tests.quality.support import is_red_on_blue, write_lora
 
 MODEL = miniature.PATH
-DRAW = ("--prompt", "a red circle on blue", "--height", 64, "--width", 64, "--steps", 2)
+DRAW = (
+    "--prompt",
+    "a red circle on blue",
+    "--height",
+    64,
+    "--width",
+    64,
+    "--steps",
+    2,
+    "--set",
+    "max_sequence_length=16",
+)
 
 
 @pytest.fixture

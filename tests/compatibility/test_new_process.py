@@ -9,6 +9,8 @@ from tests.support.models import run
 
 from .subjects import BACKENDS
 
+pytestmark = pytest.mark.slow
+
 CASES = [f"{name}-{backend}" for name, backend in itertools.product(("flux2", "mistral3"), ("fp8", "int8", "gguf"))]
 
 

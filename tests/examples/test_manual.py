@@ -2,6 +2,7 @@
 
 import functools
 import re
+import shutil
 from pathlib import Path
 
 import av
@@ -106,8 +107,9 @@ def test_a_fine_tune(dev):
     assert {"Q5_K", "Q6_K"} <= formats(run("A BF16 fine-tune")) and Path("tuned.png").exists()
 
 
-def test_calibration():
-    build_pipeline("klein").save_pretrained(KLEIN)
+def test_calibration(monkeypatch):
+    shutil.copytree(miniature.PATH, KLEIN)
+    monkeypatch.setattr("diffusers_omni_quant.calibration.pipeline.PROMPTS", miniature.PROMPTS[:1])
     assert "calibrated" in str(report(run("Calibration")))
     assert "Q8_0" in {tensor.tensor_type.name for tensor in gguf.GGUFReader("klein-calibrated.gguf").tensors}
 

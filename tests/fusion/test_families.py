@@ -128,6 +128,7 @@ def test_ltx2_s_guidance_passes(load, device):
     assert [block.note for block in blocks(model)] == ["", "spatio-temporal guidance perturbs it"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["flux1", "flux3", "krea2", "wan", "minimax_h3", "ltx2.3"])
 def test_a_block_compiles_into_one_graph(load, device, case):
     model = load(case, INT8Config())

@@ -137,6 +137,7 @@ for config in (FP8Config(), INT8Config()):
 """
 
 
+@pytest.mark.slow
 def test_the_package_works_without_triton(checkpoint):
     done = subprocess.run(
         [sys.executable, "-c", WITHOUT_TRITON, checkpoint("qwen3")[1]], capture_output=True, text=True

@@ -100,6 +100,7 @@ def messages(tmp_path_factory):
     return dict(zip(EXPECTED, results_of("errors", cases), strict=True))
 
 
+@pytest.mark.slow
 def test_each_error_names_the_file_the_cause_and_the_remedy(messages):
     unhelpful = {
         name: message

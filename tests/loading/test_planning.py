@@ -76,6 +76,7 @@ print(*sorted(str(w.message).split(" has no ")[1].split(",")[0] for w in caught 
 """
 
 
+@pytest.mark.slow
 def test_the_import_patches_only_loading_and_a_missing_name_warns_once(checkpoint):
     done = subprocess.run([sys.executable, "-c", MISSING_NAMES, checkpoint("qwen3")[1]], capture_output=True, text=True)
     missing = "_apply_lazy_group_offloading_hook dispatch_attention_fn enable_parallelism get_model_conversion_mapping"

@@ -1,3 +1,6 @@
+import copy
+import functools
+
 import diffusers
 import torch
 
@@ -8,6 +11,18 @@ from diffusers_omni_quant.placement.homes import layout_of
 
 
 def load(spec="int8", folder=miniature.PATH, **options):
+    """The miniature is quantized once for each named setting, unless the load itself is under test."""
+    if folder == miniature.PATH and not options and isinstance(spec, str | None):
+        return copy.deepcopy(_miniature(spec))
+    return _loaded(spec, folder, **options)
+
+
+@functools.cache
+def _miniature(spec):
+    return _loaded(spec, miniature.PATH)
+
+
+def _loaded(spec, folder, **options):
     quantization = {"quantization_config": pipeline_config(spec)} if spec else {}
     options.setdefault("dtype", torch.float32)
     return diffusers.DiffusionPipeline.from_pretrained(folder, **quantization, **options)
