@@ -53,7 +53,10 @@ def qwen_image21():
     pytest.importorskip("torchvision")
     denoiser, ids = transformer("qwen_image21", context_in_dim=256), {"image_token_id": 5, "video_token_id": 6}
     processor = transformers.Qwen3VLProcessor(
-        transformers.Qwen2VLImageProcessor(), tokenizer(), transformers.Qwen3VLVideoProcessor()
+        transformers.Qwen2VLImageProcessor(),
+        tokenizer(),
+        transformers.Qwen3VLVideoProcessor(),
+        tokenizer().chat_template,
     )
     encoder = transformers.Qwen3VLForConditionalGeneration(qwen3_vl(**ids))
     vae = diffusers.AutoencoderKLQwenImage21(base_dim=2, decoder_base_dim=2, num_res_blocks=1)
