@@ -31,7 +31,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from starlette.exceptions import HTTPException
 
 from diffusers_omni_quant.cli import options as flags
-from diffusers_omni_quant.quality.pipelines import SEED_LIMIT, check_draws, draw
+from diffusers_omni_quant.quality.pipelines import SEED_LIMIT, check_draws, checked_class, draw
 
 MAX_BODY_BYTES = 64 * 1024
 MAX_PROMPT_CHARACTERS = 4000
@@ -190,7 +190,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if options.port > 65535:
         parser.error(f"argument --port: {options.port} is above 65535")
     try:
-        if (kind := flags.checked_class(options, flags.settings(options))) is not None:
+        if (kind := checked_class(options.model, flags.settings(options))) is not None:
             check_draws(kind)
         pipe = flags.pipeline(options)
     except (ValueError, OSError) as error:

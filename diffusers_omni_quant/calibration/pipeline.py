@@ -23,11 +23,11 @@ from ..hosts.models import is_pipeline, models_of
 from ..hosts.placing import fit
 from ..loading.load import Load
 from ..placement.card import best_device
-from ..placement.fitting import leave_room, limits_for, placed, unplace
+from ..placement.fitting import leave_room, limits_for, placement_of, unplace
 from ..placement.layout import is_denoiser
 from ..planning.configs import GGUFConfig
-from ..quality.calling import accepted_by, check_call, pipeline_class
-from ..quality.pipelines import SEED_LIMIT, call_pipeline, check_sources, load_pipeline
+from ..quality.calling import accepted_by, check_call
+from ..quality.pipelines import SEED_LIMIT, call_pipeline, checked_class, load_pipeline
 from ..sizes import parse_size, size_text
 from .calls import Calls
 from .model import Calibration, Reader
@@ -65,9 +65,7 @@ def calibrate(
         raise InputError("calibrate() takes either quant_type, such as 'Q4_K_M', or size, such as '12GiB'.")
     target = quant_type, None if size is None else parse_size(size)
     if isinstance(model, str | os.PathLike):
-        check_sources(model)
-        if (kind := pipeline_class(model)) is not None:
-            check_call(kind, call)
+        checked_class(model, call)
         subjects = _saved_subjects(model, dtype, *target)
     elif is_pipeline(model):
         check_call(type(model), call)
@@ -135,7 +133,8 @@ def _loaded_subjects(pipe: Any, quant_type: str | None, size: int | None) -> Sub
 def _workspace(pipe: Any, needed: int) -> Iterator[Workspace]:
     """Meanwhile the pipeline has half of the GPU, and the moments have the other. Then it is placed anew."""
     models = models_of(pipe)
-    max_memory = next((state.max_memory for state in filter(None, map(placed, models.values()))), None)
+    state = placement_of(models.values())
+    max_memory = None if state is None else state.max_memory
     limits = limits_for(models, max_memory)
     if limits.card is not None and needed <= (half := limits.gpu // 2):
         workspace = Workspace(limits.card.device, half - half // 8)  # The rest is for a layer's inputs in float32.

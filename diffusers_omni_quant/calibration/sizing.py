@@ -10,12 +10,12 @@ import numpy as np
 from .. import ggml
 from ..checkpoints.renaming import file_groups
 from ..errors import InputError
+from ..ggml.writer import may_be_narrow
 from ..planning.blueprint import Blueprint
 from ..sizes import size_text
 
 _STEPS = 2**16  # Of size, in the search.
 _FILE_HEADER, _TENSOR_HEADER = 256, 112  # With padding, and room for a published name that is longer than the model's.
-_SMALL_TENSOR = 1024
 
 
 def cheapest_choice(sizes: Sequence[Sequence[int]], costs: Sequence[Sequence[float]], room: int) -> list[int]:
@@ -43,8 +43,7 @@ def fixed_bytes(blueprint: Blueprint, layers: Sequence[str]) -> int:
     packed, total = {f"{name}.weight" for name in layers}, _FILE_HEADER
     state = blueprint.model.state_dict()
     for name, shape in blueprint.shapes.items():
-        is_matrix = name.endswith(".weight") and len(shape) == 2 and math.prod(shape) > _SMALL_TENSOR
-        itemsize = 0 if name in packed else state[name].itemsize if is_matrix else 4
+        itemsize = 0 if name in packed else state[name].itemsize if may_be_narrow(name, shape) else 4
         total += math.prod(shape) * itemsize + len(name) + _TENSOR_HEADER
     return total
 

@@ -15,7 +15,7 @@ from typing import Any
 from ..errors import InputError
 from ..quality import compare
 from ..quality.comparison import DATA_FILE, SHEET_FILE, Comparison
-from ..quality.pipelines import OFFLOAD_MODES
+from ..quality.pipelines import OFFLOAD_MODES, checked_class
 from ..quality.prompts import read_prompts
 from . import options as flags
 from .output import GATE_FAILED, SUCCESS, check_writable, complain, show
@@ -66,7 +66,7 @@ def run(options: Namespace) -> int:
     if not (specs := flags.specs(options)):
         raise InputError("Give at least one setting to compare with BF16, such as --quantization fp8.")
     check_out(options)
-    flags.checked_class(options, settings := flags.settings(options))
+    checked_class(options.model, settings := flags.settings(options))
     comparison = compare(
         options.model,
         specs,

@@ -18,7 +18,7 @@ from diffusers.utils import encode_video
 
 from ..errors import InputError
 from ..quality.calling import accepted_by, makes_video
-from ..quality.pipelines import Film, draw, film
+from ..quality.pipelines import Film, checked_class, draw, film
 from ..report import report
 from . import options as flags
 from .output import SUCCESS, check_writable, show
@@ -66,7 +66,7 @@ def _frame_rate(kind: type, settings: dict[str, Any], fps: int | None) -> int:
 
 def run(options: Namespace) -> int:
     settings = flags.settings(options)
-    kind = flags.checked_class(options, settings)
+    kind = checked_class(options.model, settings)
     is_video = options.out.suffix.lower() == ".mp4" if kind is None else makes_video(kind)
     if options.fps is not None and not is_video:
         raise InputError("--fps is for video, and this pipeline makes pictures.")

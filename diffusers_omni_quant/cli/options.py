@@ -13,9 +13,9 @@ from diffusers import DiffusionPipeline
 
 from ..errors import InputError, printable
 from ..planning.spec import Spec, as_config
-from ..quality.calling import check_call, pipeline_class, read_picture
+from ..quality.calling import read_picture
 from ..quality.metrics import SMALLEST_SIDE
-from ..quality.pipelines import OFFLOAD_MODES, SEED_LIMIT, check_sources, checked_device, load_pipeline, offloaded
+from ..quality.pipelines import OFFLOAD_MODES, SEED_LIMIT, checked_device, load_pipeline, offloaded
 from ..sizes import parse_size
 from .output import MISTAKE
 
@@ -188,14 +188,6 @@ def settings(options: argparse.Namespace) -> dict[str, Any]:
             raise InputError(f"--set {name} sets what is set already.")
         given[name] = value
     return given
-
-
-def checked_class(options: argparse.Namespace, call: dict[str, Any]) -> Any:
-    """The pipeline's class, if it is one of diffusers', once it is known to take the call."""
-    check_sources(options.model)
-    if (kind := pipeline_class(options.model)) is not None:
-        check_call(kind, call)
-    return kind
 
 
 def lora(options: argparse.Namespace) -> dict[str, Any]:

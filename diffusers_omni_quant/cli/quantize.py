@@ -21,7 +21,7 @@ from ..export import export_gguf, export_safetensors
 from ..hosts.saving import staging_saves
 from ..planning.configs import FP8Config, GGUFConfig, INT8Config
 from ..planning.spec import Spec, pipeline_config
-from ..quality.pipelines import check_sources, load_pipeline
+from ..quality.pipelines import check_sources, checked_class, load_pipeline
 from ..quality.prompts import read_prompts
 from ..sizes import size_text
 from ..staging import clear_abandoned
@@ -88,7 +88,7 @@ def _calibration(options: Namespace, spec: Spec | None) -> Callable[[], Any]:
     if (spec is None) == (options.size is None):
         raise InputError("--calibrate takes either a type, such as --quantization Q4_K_M, or --size.")
     prompts = None if options.calibrate is _OWN_PROMPTS else read_prompts(options.calibrate)
-    flags.checked_class(options, call := flags.settings(options))
+    checked_class(options.model, call := flags.settings(options))
     target = {"quant_type": _gguf_type(spec, "--calibrate"), "size": options.size}
     fixed: dict[str, Any] = target | {"seed": options.seed, "dtype": flags.DTYPES[options.dtype]}
     return lambda: calibrate(_loaded(options, None) if options.lora else options.model, prompts, **fixed | call)

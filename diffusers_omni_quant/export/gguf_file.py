@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 import os
 import warnings
 from pathlib import Path
@@ -17,7 +16,7 @@ from ..checkpoints.renaming import file_groups, in_file_order
 from ..checkpoints.stored import PLAIN_TYPES, Stored, in_memory, joined
 from ..errors import InputError
 from ..families import Family
-from ..ggml.writer import check_vacant
+from ..ggml.writer import check_vacant, may_be_narrow
 from ..hosts.diffusers import models as diffusers_models
 from ..layers import packed_layers
 from ..loading.payload import make_payload
@@ -26,7 +25,6 @@ from ..planning.plan import Plan
 from ..planning.planner import plan_online
 from .opening import finite, open_source, plan_of, warn_of_second_transformer
 
-_SMALL_TENSOR = 1024  # Readers expect float32 up to this many elements, and for all but weight matrices.
 _GGML_QUANTIZATION_VERSION = 2
 
 _Opened = tuple[Any, dict[str, Stored], dict[str, str | None]]  # The model, its tensors, and the types to encode.
@@ -83,7 +81,7 @@ def _pending(name: str, stored: Stored, ggml_type: str | None) -> ggml.PendingTe
     if ggml_type is not None:
         return ggml.PendingTensor(name, ggml_type, stored.shape, functools.partial(_encode, name, stored, ggml_type))
     kind = "F32"
-    if name.endswith(".weight") and len(stored.shape) == 2 and math.prod(stored.shape) > _SMALL_TENSOR:
+    if may_be_narrow(name, stored.shape):
         # A model that was loaded in float32 holds its file's BF16 tensors widened.
         narrow = stored.format == "F32" and torch.equal(values := stored.read(), values.bfloat16().float())
         kind = "BF16" if narrow else stored.format if stored.format in ggml.FLOAT_TYPES else "F32"

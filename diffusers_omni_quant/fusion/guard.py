@@ -143,7 +143,7 @@ class FusedForward:
         stock = functools.partial(type(block).forward, block)
         if result is not None and agree(result, with_copied_caches(stock, args, kwargs), (args, kwargs)):
             self.agreed.add(kind)
-            return self.fusion.forward(block, *args, **kwargs)
+            return self.fusion.forward(block, *args, **kwargs)  # Again, since the trial filled only a cache's copy.
         self.fixed_obstacle = _unfused(f"{changed}, and computes something else")
         return self.fixed_obstacle
 

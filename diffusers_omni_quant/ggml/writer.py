@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
@@ -44,6 +45,11 @@ def write_file(
     with staged(path.parent) as new:
         _write(new / path.name, metadata, tensors, printable(f"Writing {path.name}"))
         check_vacant(path, overwrite)  # Writing can take minutes.
+
+
+def may_be_narrow(name: str, shape: tuple[int, ...]) -> bool:
+    """Readers expect float32 for small tensors, and for all but weight matrices."""
+    return name.endswith(".weight") and len(shape) == 2 and math.prod(shape) > 1024
 
 
 def check_vacant(path: Path, overwrite: bool) -> None:

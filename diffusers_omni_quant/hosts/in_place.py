@@ -15,7 +15,7 @@ from ..errors import InputError
 from ..layers import packed_layers
 from ..loading.applying import apply_plan, suppliers
 from ..placement.card import take_limits
-from ..placement.fitting import place, placed, unplace
+from ..placement.fitting import place, placement_of, unplace
 from ..planning.absences import trimmed
 from ..planning.blueprint import Blueprint
 from ..planning.configs import AutoConfig, BaseConfig
@@ -60,7 +60,7 @@ def quantize(pipeline_or_model: Target, spec: Any) -> Target:
         configs |= choose(autos, {n: m for n, m in models.items() if n not in autos}, take_limits(None, held))
     plans, skipped = _plans(configs, blueprints, type(pipeline_or_model).__name__, settings)
 
-    placement = next(filter(None, (placed(models[name]) for name in plans)), None)
+    placement = placement_of(models[name] for name in plans)
     placed_models = {} if placement is None else dict(placement.turns.models)
     for name, plan in plans.items():
         unplace(models[name])

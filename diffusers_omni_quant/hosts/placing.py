@@ -13,7 +13,7 @@ from torch import nn
 
 from ..errors import InputError
 from ..placement.card import MaxMemory, parse_limits
-from ..placement.fitting import device_of, place, placed, unplace
+from ..placement.fitting import device_of, place, placed, placement_of, unplace
 from ..placement.homes import Homes
 from .models import is_pipeline, models_of, offload_groups
 
@@ -35,6 +35,16 @@ def fit(pipeline: Pipeline, max_memory: MaxMemory | None = None) -> Pipeline:
     return pipeline
 
 
+def remove_offload_hooks(pipeline: Any) -> None:
+    """Undo accelerate's offloading or device map, and the pipeline's record of it."""
+    for model in models_of(pipeline).values():
+        if any(hasattr(module, "_hf_hook") for module in model.modules()):
+            remove_hook_from_module(model, recurse=True)
+    vars(pipeline).update(
+        {key: empty for key, empty in (("_all_hooks", []), ("hf_device_map", None)) if key in vars(pipeline)}
+    )
+
+
 def finish(
     pipeline: Any,
     max_memory: MaxMemory | None,
@@ -49,11 +59,7 @@ def finish(
             raise InputError(
                 f"{name} is under diffusers' group offload, which cannot be undone. Load it again without."
             )
-    for model in (model for model in models.values() if any(hasattr(each, "_hf_hook") for each in model.modules())):
-        remove_hook_from_module(model, recurse=True)
-    vars(pipeline).update(
-        {key: empty for key, empty in (("_all_hooks", []), ("hf_device_map", None)) if key in vars(pipeline)}
-    )
+    remove_offload_hooks(pipeline)
     install_for_placement()
     place(models, max_memory, folder, homes)
 
@@ -82,7 +88,7 @@ def apply(
 
 
 def from_pipe(original: Callable[..., Any], cls: type, pipeline: Any, /, **kwargs: Any) -> Any:
-    state = next(filter(None, map(placed, models_of(pipeline).values())), None)
+    state = placement_of(models_of(pipeline).values())
     if state is None:
         return original(cls, pipeline, **kwargs)
     token = _is_sharing.set(True)

@@ -6,7 +6,7 @@ import functools
 import itertools
 import os
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -40,6 +40,11 @@ class Placed:
 
 def placed(model: Any) -> Placed | None:
     return vars(model).get(_ATTRIBUTE)
+
+
+def placement_of(models: Iterable[Any]) -> Placed | None:
+    """Models that are placed together share their limits and turns, so any one of them speaks for all."""
+    return next(filter(None, map(placed, models)), None)
 
 
 class _Hook:

@@ -24,7 +24,7 @@ from ..planning.spec import Spec, as_config
 from ..preview import preview
 from ..report import Report, report
 from .baseline import load_baseline, save_baseline
-from .calling import check_call, pipeline_class
+from .calling import check_call
 from .comparison import Comparison
 from .loaded import check_settings, parked, twin_of
 from .metrics import SMALLEST_SIDE, Metrics
@@ -33,6 +33,7 @@ from .pipelines import (
     add_loras,
     check_offload,
     check_sources,
+    checked_class,
     checked_device,
     load_pipeline,
     put_on,
@@ -83,9 +84,7 @@ def _check_baseline(described: Report, model: str) -> None:
 
 def _checked_folder(model: Source, configs: list[Any], settings: dict[str, Any], local_files_only: bool) -> str:
     """The name that a baseline knows the model by."""
-    check_sources(model)
-    if (kind := pipeline_class(model, local_files_only)) is not None:
-        check_call(kind, settings)
+    checked_class(model, settings, local_files_only)
     if not local_files_only:  # Planning may read configs and headers from the Hub.
         _check_baseline(preview(model), os.fspath(model))
         for config in configs:
@@ -151,12 +150,13 @@ def compare(
         **settings: Passed to the pipeline's call, such as `height` or `num_inference_steps`.
     """
     specs = list(quantization) if isinstance(quantization, list | tuple) else [quantization]
-    specs = [spec for spec in specs if is_pipeline(spec) or as_config(spec) is not None]
-    prompts = [prompts] if isinstance(prompts, str) else list(prompts)
-    if not specs or not prompts:
-        raise InputError("A comparison needs a prompt, and at least one setting besides BF16, which is always run.")
     # Mistakes should show now, not after minutes of BF16.
-    configs = [spec if is_pipeline(spec) else as_config(spec) for spec in specs]
+    parsed = ((spec, spec if is_pipeline(spec) else as_config(spec)) for spec in specs)
+    labelled = [(_label(spec, config), config) for spec, config in parsed if config is not None]
+    labels, configs = [label for label, _ in labelled], [config for _, config in labelled]
+    prompts = [prompts] if isinstance(prompts, str) else list(prompts)
+    if not configs or not prompts:
+        raise InputError("A comparison needs a prompt, and at least one setting besides BF16, which is always run.")
     loras = [{"source": _identity(source), "scale": scale} for source, scale in scaled_loras(lora, lora_scale)]
     check_sources(*(source for source, _ in scaled_loras(lora, lora_scale)))
     check_offload(offload)
@@ -178,7 +178,8 @@ def compare(
             return load_pipeline(source, config, dtype=dtype, device=place, **options)
         twin = twin_of(source) if config is None else quantize(twin_of(source), config)
         add_loras(twin, lora, lora_scale, local_files_only)
-        put_on(twin, place or torch.device("cpu"))
+        if place is not None:
+            put_on(twin, place)
         return twin
 
     def run(config: Any, label: str, offload: str | None) -> Run:
@@ -200,8 +201,8 @@ def compare(
             if path is not None:
                 save_baseline(path, reference, inputs)
 
-        scored, labels = [], list(map(_label, specs, configs))
-        for number, (label, config) in enumerate(zip(labels, configs, strict=True), 1):
+        scored = []
+        for number, (label, config) in enumerate(labelled, 1):
             candidate = run(config, label if labels.count(label) == 1 else f"{label} ({number})", offload)
             scored.append((candidate, metrics.score(candidate, reference)))
     return Comparison(inputs, reference, scored, metrics.lpips_obstacle)

@@ -7,15 +7,14 @@ import copy
 from collections.abc import Iterator
 from typing import Any
 
-from accelerate.hooks import remove_hook_from_module
 from torch import nn
 
 from ..errors import InputError
 from ..hosts.components import assign, is_ours
 from ..hosts.in_place import dense_blueprint
 from ..hosts.models import models_of, offload_groups
-from ..hosts.placing import fit
-from ..placement.fitting import placed
+from ..hosts.placing import fit, remove_offload_hooks
+from ..placement.fitting import placement_of
 
 
 def check_settings(pipe: Any, settings: Any) -> None:
@@ -33,7 +32,7 @@ def check_settings(pipe: Any, settings: Any) -> None:
 def parked(pipe: Any) -> Iterator[None]:
     """Meanwhile its weights are in host memory, so that each run has the GPU to itself."""
     models = models_of(pipe)
-    state = next(filter(None, map(placed, models.values())), None)
+    state = placement_of(models.values())
     places = {name: {parameter.device for parameter in model.parameters()} for name, model in models.items()}
     for name, devices in places.items():
         is_split = len(devices) > 1 or any(device.type == "meta" for device in devices)
@@ -55,7 +54,5 @@ def twin_of(pipe: Any) -> Any:
     """With parameters of its own over the same memory, it can be quantized, moved and hooked on its own."""
     parameters = (parameter for model in models_of(pipe).values() for parameter in model.parameters())
     twin = copy.deepcopy(pipe, {id(each): nn.Parameter(each.data, each.requires_grad) for each in parameters})
-    for model in models_of(twin).values():
-        remove_hook_from_module(model, recurse=True)
-    vars(twin).update(_all_hooks=[], hf_device_map=None)
+    remove_offload_hooks(twin)
     return twin

@@ -20,7 +20,7 @@ from ..errors import InputError
 from ..hosts.placing import fit
 from ..placement.card import MaxMemory, best_device
 from ..planning.spec import Spec, as_config
-from .calling import check_call, makes_video
+from .calling import check_call, makes_video, pipeline_class
 
 logger = logging.getLogger(__name__)
 
@@ -68,6 +68,14 @@ def check_sources(*sources: str | os.PathLike[str] | None) -> None:
         is_path = Path(source).is_absolute() or source.startswith((".", "~")) or source.endswith(".safetensors")
         if is_path and not Path(source).exists():
             raise FileNotFoundError(f"There is no file or folder {source}.")
+
+
+def checked_class(model: Source, call: Mapping[str, Any], local_files_only: bool = False) -> Any:
+    """A saved pipeline's class, if it is one of diffusers', once it is known to take the call."""
+    check_sources(model)
+    if (kind := pipeline_class(model, local_files_only)) is not None:
+        check_call(kind, call)
+    return kind
 
 
 @contextlib.contextmanager

@@ -127,7 +127,7 @@ def test_an_interrupt_leaves_a_loaded_pipeline_as_it_was(monkeypatch, device):
 
 
 def test_the_sample_of_calls_covers_all_stages():
-    model, seen = torch.nn.Identity(), []
+    model = torch.nn.Identity()
     with (sample := calls.Calls(model, 0)).recording():
         for step in list(range(50)) * 12:
             model(torch.tensor(step))

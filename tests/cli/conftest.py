@@ -1,9 +1,14 @@
 from typing import NamedTuple
 
 import pytest
+from PIL import Image
 
+from diffusers_omni_quant import miniature
 from diffusers_omni_quant.cli import main
 from tests.quality.support import offline, random_backbone  # noqa: F401
+
+DRAW = ("--prompt", "a red circle on blue", "--height", 64, "--width", 64, "--steps", 2)
+DRAW += ("--set", "max_sequence_length=16")
 
 
 class Outcome(NamedTuple):
@@ -26,3 +31,16 @@ def omni_quant(capsys, monkeypatch, tmp_path):
         return Outcome(code, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture
+def drawn(omni_quant):
+    """The pixels that `generate` draws with some flags."""
+
+    def pixels(*flags, model=miniature.PATH):
+        outcome = omni_quant("generate", model, *DRAW, "--overwrite", *flags)
+        assert outcome.code == 0, outcome.err
+        with Image.open("picture.png") as image:
+            return image.tobytes()
+
+    return pixels

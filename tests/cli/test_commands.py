@@ -11,34 +11,10 @@ from PIL import Image
 from diffusers_omni_quant import miniature
 from diffusers_omni_quant.cli import main
 from diffusers_omni_quant.staging import PREFIX
+from tests.cli.conftest import DRAW
 from tests.quality.support import is_red_on_blue, write_lora
 
 MODEL = miniature.PATH
-DRAW = (
-    "--prompt",
-    "a red circle on blue",
-    "--height",
-    64,
-    "--width",
-    64,
-    "--steps",
-    2,
-    "--set",
-    "max_sequence_length=16",
-)
-
-
-@pytest.fixture
-def generate(omni_quant):
-    """The pixels that `generate` draws with some flags."""
-
-    def pixels(*flags, model=MODEL):
-        outcome = omni_quant("generate", model, *DRAW, "--overwrite", *flags)
-        assert outcome.code == 0, outcome.err
-        with Image.open("picture.png") as image:
-            return image.tobytes()
-
-    return pixels
 
 
 def test_the_package_runs_as_a_module(monkeypatch, capsys):
@@ -64,18 +40,18 @@ def test_generate_writes_the_picture_and_json_alone_on_stdout(omni_quant):
     assert is_red_on_blue(Image.open(result["file"])) and "FP8" in json.dumps(result["report"])
 
 
-def test_every_spelling_of_a_setting_draws_the_same(generate):
-    expected = generate("--quantization", "fp8")
-    assert generate("--quantization-config", '{"method": "fp8"}') == expected
-    assert generate("--diffusion-quantization-config", '{"text_encoder": "fp8", "transformer": "fp8"}') == expected
-    assert generate("--quantization-config", '{"text_encoder": "fp8", "transformer": null}') != expected
-    assert generate("--quantization", "fp8", "--seed", 1) != expected
-    assert generate("--quantization", "fp8", "--offload", "model") == expected
+def test_every_spelling_of_a_setting_draws_the_same(drawn):
+    expected = drawn("--quantization", "fp8")
+    assert drawn("--quantization-config", '{"method": "fp8"}') == expected
+    assert drawn("--diffusion-quantization-config", '{"text_encoder": "fp8", "transformer": "fp8"}') == expected
+    assert drawn("--quantization-config", '{"text_encoder": "fp8", "transformer": null}') != expected
+    assert drawn("--quantization", "fp8", "--seed", 1) != expected
+    assert drawn("--quantization", "fp8", "--offload", "model") == expected
 
 
-def test_a_lora_applies_at_its_scale(generate, tmp_path):
+def test_a_lora_applies_at_its_scale(drawn, tmp_path):
     lora = ("--quantization", "Q8_0", "--lora", write_lora(tmp_path / "style.safetensors"))
-    assert generate(*lora) != generate(*lora, "--lora-scale", 0) == generate("--quantization", "Q8_0")
+    assert drawn(*lora) != drawn(*lora, "--lora-scale", 0) == drawn("--quantization", "Q8_0")
 
 
 def test_a_lora_for_another_model_is_an_error(omni_quant, tmp_path):
@@ -83,17 +59,17 @@ def test_a_lora_for_another_model_is_an_error(omni_quant, tmp_path):
     assert outcome.code == 2 and "matches the LoRA" in outcome.err
 
 
-def test_a_quantized_folder_draws_what_quantizing_at_load_does(omni_quant, generate):
+def test_a_quantized_folder_draws_what_quantizing_at_load_does(omni_quant, drawn):
     assert omni_quant("quantize", MODEL, "--quantization", "fp8", "--out", "saved").code == 0
     assert [path.name for path in Path().iterdir()] == ["saved"]
-    assert generate(model="saved") == generate("--quantization", "fp8")
+    assert drawn(model="saved") == drawn("--quantization", "fp8")
 
 
-def test_an_exported_file_draws_what_quantizing_at_load_does(omni_quant, generate):
+def test_an_exported_file_draws_what_quantizing_at_load_does(omni_quant, drawn):
     outcome = omni_quant("quantize", MODEL, "--quantization", "q8_0", "--out", "mini.gguf", "--json")
     assert json.loads(outcome.out) == {"path": "mini.gguf", "bytes": Path("mini.gguf").stat().st_size}
-    at_load = generate("--quantization", '{"transformer": "Q8_0"}')
-    assert generate("--quantization", "gguf", "--gguf-model", "mini.gguf") == at_load
+    at_load = drawn("--quantization", '{"transformer": "Q8_0"}')
+    assert drawn("--quantization", "gguf", "--gguf-model", "mini.gguf") == at_load
 
 
 @pytest.mark.parametrize(("limit", "code"), [(0.5, 0), (1e-12, 3)])

@@ -14,31 +14,9 @@ from PIL import Image
 from diffusers_omni_quant import miniature
 from diffusers_omni_quant.quality.calling import read_picture
 from diffusers_omni_quant.quality.pipelines import load_pipeline
+from tests.cli.conftest import DRAW
 from tests.quality.support import write_lora
 from tests.support.pipelines import build_pipeline, ltx2
-
-SMALL = (
-    "--prompt",
-    "a red circle on blue",
-    "--height",
-    64,
-    "--width",
-    64,
-    "--steps",
-    2,
-    "--set",
-    "max_sequence_length=16",
-)
-
-
-@pytest.fixture
-def drawn(omni_quant):
-    def drawn(*flags, model=miniature.PATH):
-        outcome = omni_quant("generate", model, *SMALL, "--overwrite", *flags)
-        assert outcome.code == 0, outcome.err
-        return Image.open("picture.png").tobytes()
-
-    return drawn
 
 
 def test_a_picture_is_read_as_it_looks(tmp_path):
@@ -69,13 +47,13 @@ def test_each_lora_has_its_scale_and_a_folder_keeps_them(drawn, omni_quant, tmp_
     assert omni_quant("quantize", miniature.PATH, "--quantization", "Q8_0", *lora, "--out", "fused").code == 0
     with_lora, without, saved = (torch.tensor(list(each)).float() for each in (one, drawn(), drawn(model="fused")))
     assert (saved - with_lora).norm() < (saved - without).norm()
-    assert "no BF16 baseline" in omni_quant("compare", "fused", *SMALL, "--quantization", "fp8").err
+    assert "no BF16 baseline" in omni_quant("compare", "fused", *DRAW, "--quantization", "fp8").err
 
 
 def test_a_video_is_written_and_a_lora_reaches_both_experts(omni_quant):
     build_pipeline("wan").save_pretrained("wan")
     outcome = omni_quant(
-        "generate", "wan", *SMALL, "--frames", 5, "--negative-prompt", "b", "--dtype", "float32", "--json"
+        "generate", "wan", *DRAW, "--frames", 5, "--negative-prompt", "b", "--dtype", "float32", "--json"
     )
     assert json.loads(outcome.out)["frames"] == 5
     with av.open("video.mp4") as video:
@@ -93,7 +71,7 @@ def test_a_video_is_written_and_a_lora_reaches_both_experts(omni_quant):
 @pytest.mark.parametrize(("flags", "rate"), [((), 24), (("--fps", 10), 10)])
 def test_a_video_has_its_sound_at_the_pipeline_s_rates(omni_quant, flags, rate):
     ltx2().save_pretrained("ltx")
-    outcome = omni_quant("generate", "ltx", *SMALL, "--frames", 5, "--quantization", "int8", *flags)
+    outcome = omni_quant("generate", "ltx", *DRAW, "--frames", 5, "--quantization", "int8", *flags)
     assert outcome.code == 0, outcome.err
     with av.open("video.mp4") as video:
         assert (video.streams.video[0].average_rate, video.streams.audio[0].rate) == (rate, 22050)
