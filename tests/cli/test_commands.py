@@ -3,6 +3,7 @@ import os
 import runpy
 import shutil
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -128,3 +129,8 @@ def test_compare_takes_a_dtype_a_device_and_none(omni_quant):
         ("int8", "CPU"),
     ]
     assert "made with dtype 'float32'" in omni_quant("compare", MODEL, *DRAW, *flags).err
+
+
+def test_the_version_is_the_project_s(omni_quant, pytestconfig):
+    project = tomllib.loads((pytestconfig.rootpath / "pyproject.toml").read_text())["project"]
+    assert omni_quant("--version") == (0, f"{project['version']}\n", "")

@@ -159,3 +159,14 @@ def test_a_client_that_leaves_gives_up_its_place():
         return turn.locked()
 
     assert not asyncio.run(leave())
+
+
+def test_it_answers_a_health_check(client):
+    assert client.get(str(client.base_url).removesuffix("v1/") + "health", cast_to=object) == {"status": "ok"}
+
+
+def test_it_does_not_start_on_a_video_pipeline(tmp_path, capsys):
+    (tmp_path / "model_index.json").write_text('{"_class_name": "WanPipeline"}')
+    with pytest.raises(SystemExit, match="2"):
+        server.main([str(tmp_path)])
+    assert "WanPipeline makes video" in capsys.readouterr().err
