@@ -2,9 +2,10 @@
 
     python examples/benchmark.py dev bf16 fp8 Q4_K Q4_K+fp8 --work /tmp/benchmark
 
-A variant is bf16, int8, fp8, a GGUF type or a peer (torchao, torchao-int8, layerwise, diffusers-gguf), with any of
-+int8 or +fp8 (`compute`), +online (quantize at load), +portable (the products of cards other than Hopper), +unfused,
-+attention (in 8 bits), +trim, +lora, +compile, +cap8 (streamed group offload under 8 GiB), +shapes and +profile.
+A variant is bf16, int8, fp8, a GGUF type, a file of ComfyUI's with INT8 products (comfy-int8, comfy-w4a8, comfy-nvfp4)
+or a peer (torchao, torchao-int8, layerwise, diffusers-gguf, comfy-kitchen). It takes any of +int8 or +fp8 (`compute`),
++online (quantize at load), +portable (the kernels of cards other than Hopper), +unfused, +attention (in 8 bits), +trim,
++lora, +compile, +cap8 (streamed group offload under 8 GiB), +shapes and +profile.
 Speeds are relative to the first variant. Ours are loaded by `from_pretrained`, with nothing else switched on.
 """
 
@@ -20,6 +21,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import comfy_files
 import diffusers
 import random_calls
 import random_models
@@ -33,7 +35,8 @@ from diffusers_omni_quant.kernels import fp8_gemm, tiles
 SHAPES = [(1024, 1), (512, 1), (2048, 1), (1024, 4)]  # Picture side and batch size. Only +shapes times all.
 TEXT_TOKENS = 512
 VIDEO_FRAMES = 8  # Of 4096 tokens each: as many tokens as 81 frames of 480p.
-KINDS = ("bf16", "int8", "fp8", "torchao", "torchao-int8", "layerwise", "diffusers-gguf", *ggml.ENCODABLE)
+PEERS = ("torchao", "torchao-int8", "layerwise", "diffusers-gguf", "comfy-kitchen")
+KINDS = ("bf16", "int8", "fp8", *PEERS, *comfy_files.FORMATS, *ggml.ENCODABLE)
 FLAG = re.compile(r"int8|fp8|portable|online|unfused|attention|trim|lora|compile|cap\d+|shapes|profile")
 
 
@@ -52,10 +55,12 @@ def inputs(model: Any, side: int, batch: int) -> dict[str, Any]:
 
 
 def write_files(name: str, kind: str, flags: list[str], work: Path) -> tuple[Path, Path | None]:
-    """The BF16 checkpoint's folder, and the GGUF file if the variant reads one."""
+    """The BF16 checkpoint's folder, and the single file if the variant reads one."""
     ggml_type = "Q4_K" if kind == "diffusers-gguf" else kind
     reads_gguf = ggml_type in ggml.ENCODABLE and "online" not in flags
     folder = random_models.checkpoint(name, work / name)
+    if kind in comfy_files.FORMATS:
+        return folder, comfy_files.file(name, kind, work)
     return folder, random_models.gguf_file(name, ggml_type, work) if reads_gguf else None
 
 
@@ -81,6 +86,8 @@ def load(model_class: Any, folder: Path, file: Path | None, kind: str, flags: li
         )
     if kind in ("int8", "fp8"):
         options["quantization_config"] = (INT8Config if kind == "int8" else FP8Config)(**switches)
+    elif kind in comfy_files.FORMATS:
+        options["quantization_config"] = INT8Config(weights=file, **switches)
     elif kind in ggml.ENCODABLE:
         source = {"gguf_model": file} if file else {"quant_type": kind}
         compute = next((flag for flag in flags if flag in ("int8", "fp8")), "exact")
@@ -95,6 +102,10 @@ def load(model_class: Any, folder: Path, file: Path | None, kind: str, flags: li
         else:
             config = torchao.Float8DynamicActivationFloat8WeightConfig(granularity=torchao.PerRow())
         torchao.quantize_(model, config, filter_fn=is_block_linear)
+    if kind == "comfy-kitchen":
+        for path, module in model.named_modules():
+            if is_block_linear(module, path):
+                comfy_files.use_own_layer(module)
     if kind == "layerwise":
         model.enable_layerwise_casting(storage_dtype=torch.float8_e4m3fn, compute_dtype=torch.bfloat16)
     if caps:
@@ -126,7 +137,7 @@ def print_profile(model: Any, call: dict[str, Any]) -> None:
         seconds(model, call)
     events = sorted(profile.key_averages(), key=lambda event: -event.device_time_total)
     print(f"    {sum(event.device_time_total for event in events) / 1e3:6.1f} ms in all kernels")
-    for event in events[:10]:
+    for event in events[:14]:
         print(f"    {event.device_time_total / 1e3:6.1f} ms x{event.count:<4} {event.key[:70]}")
 
 
@@ -179,7 +190,7 @@ def measure(name: str, variant: str, work: Path, repeats: int, baselines: dict[t
 
 @contextlib.contextmanager
 def as_on_another_card() -> Iterator[None]:
-    """Both products take the portable kernel, whose tiles are chosen on first use."""
+    """Both products and attention take their portable kernels. The products' tiles are chosen on first use."""
     with (
         mock.patch.object(tiles, "is_hopper", lambda device: False),
         mock.patch.object(fp8_gemm, "has_torch_product", lambda device: False),

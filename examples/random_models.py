@@ -83,11 +83,11 @@ def empty(name: str) -> torch.nn.Module:
         return (MODELS | OTHERS)[name]()
 
 
-def _first_block(key: str) -> str:
+def first_block(key: str) -> str:
     return re.sub(r"(blocks?|layers|refiner)\.\d+\.", r"\1.0.", key)
 
 
-def _random(key: str, shape: torch.Size) -> torch.Tensor:
+def random_values(key: str, shape: torch.Size) -> torch.Tensor:
     values = torch.randn(shape, device=DEVICE, dtype=torch.bfloat16)
     if len(shape) > 1:
         return values.mul_(0.6 * shape[-1] ** -0.5)
@@ -103,8 +103,8 @@ def checkpoint(name: str, folder: Path) -> Path:
         model.config.save_pretrained(folder) if is_encoder else model.save_config(folder)
         torch.manual_seed(0)
         shapes = {key: tensor.shape for key, tensor in model.state_dict().items()}
-        distinct = {key: _random(key, shape).cpu() for key, shape in shapes.items() if key == _first_block(key)}
-        torch.save({key: distinct[_first_block(key)] for key in shapes}, weights)
+        distinct = {key: random_values(key, shape).cpu() for key, shape in shapes.items() if key == first_block(key)}
+        torch.save({key: distinct[first_block(key)] for key in shapes}, weights)
     return folder
 
 
@@ -118,12 +118,12 @@ def gguf_file(name: str, ggml_type: str, folder: Path) -> Path:
         kind = ggml_type if packed else "BF16" if len(shape) == 2 else "F32"
 
         def produce() -> torch.Tensor:
-            if _first_block(key) not in made:
-                values = _random(key, shape)
-                made[_first_block(key)] = (
+            if first_block(key) not in made:
+                values = random_values(key, shape)
+                made[first_block(key)] = (
                     ggml.encode(values, ggml_type) if packed else values.to(ggml.FLOAT_TYPES[kind])
                 ).cpu()
-            return made[_first_block(key)]
+            return made[first_block(key)]
 
         return ggml.PendingTensor(key, kind, tuple(shape), produce)
 

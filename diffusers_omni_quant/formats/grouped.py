@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from ..kernels.rows import RowCode
-from ..kernels.unpack import Packing, unpack
+from ..kernels.unpack import Packing, unpack, unpack_operand
 from .format import Format, Payload
 
 
@@ -35,7 +35,11 @@ class Grouped(Format):
         return unpack(payload.qweight, payload.scale, *self.packing, dtype)
 
     def decode_obstacle(self, device: torch.device, code: RowCode) -> str | None:
-        return unpack.obstacle(device)
+        return unpack.obstacle(device) or unpack_operand.obstacle(device)
+
+    def operand(self, payload: Payload, code: RowCode) -> tuple[torch.Tensor, torch.Tensor]:
+        assert payload.scale is not None and code.dtype is not None
+        return unpack_operand(payload.qweight, payload.scale, *self.packing, code.dtype, code.rotation)
 
 
 def _are_finite(data: torch.Tensor) -> bool:

@@ -13,6 +13,7 @@ from .steps import (
     gelu_feed_forward,
     head_obstacle,
     joint_attention,
+    project,
 )
 
 
@@ -32,12 +33,15 @@ def block_forward(
     if obstacle or image_rotary_emb is None:
         return obstacle or "no rotary embedding"
 
-    per_image = block.img_mod(temb)[:, None]
+    activated = functional.silu(temb)[:, None]
+    (per_image,) = project(activated, block.img_mod[1])
     if modulate_index is not None:  # Reference tokens take the second half of the batch, made for timestep zero.
         noisy, clean = per_image.chunk(2)
         per_image = torch.where(modulate_index[..., None] == 0, noisy, clean)
     image_modulation = per_image.chunk(6, -1)
-    text_modulation = block.txt_mod(temb.chunk(2)[0] if block.zero_cond_t else temb)[:, None].chunk(6, -1)
+    text_modulation = project(activated.chunk(2)[0] if block.zero_cond_t else activated, block.txt_mod[1])[0].chunk(
+        6, -1
+    )
     mask = None
     if encoder_hidden_states_mask is not None:
         mask = functional.pad(encoder_hidden_states_mask, (0, hidden_states.shape[1]), value=1)[:, None, None]

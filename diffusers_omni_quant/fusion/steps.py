@@ -50,6 +50,12 @@ def _common_code(projections: Sequence[Projection]) -> RowCode:
     return code if all(each.takes == code for each in projections) else UNQUANTIZED
 
 
+def _normed(
+    x: torch.Tensor, norm: Any, scale: Any, shift: Any, code: RowCode, index: torch.Tensor | None = None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    return norm_modulate(x, norm.weight, scale, shift, norm.eps, isinstance(norm, nn.LayerNorm), *code, index)
+
+
 def norm_project(
     x: torch.Tensor,
     norm: Any,
@@ -63,8 +69,8 @@ def norm_project(
     The scale and the shift have a row for each sample or each token, or else the rows that `index` picks from.
     """
     projections = [Projection(layer, x.device) for layer in layers]
-    code, center = _common_code(projections), isinstance(norm, nn.LayerNorm)
-    values, scales = norm_modulate(x, norm.weight, scale, shift, norm.eps, center, *code, index)
+    code = _common_code(projections)
+    values, scales = _normed(x, norm, scale, shift, code, index)
     activations = Activations(values, scales, code, x.dtype)
     return [projection(activations) for projection in projections]
 
@@ -76,11 +82,8 @@ def joined_norm_project(
     if len(xs) == 1:
         return norm_project(xs[0], norm, scales[0], shifts[0], *layers)
     projections = [Projection(layer, xs[0].device) for layer in layers]
-    code, center = _common_code(projections), isinstance(norm, nn.LayerNorm)
-    parts = [
-        norm_modulate(x, norm.weight, scale, shift, norm.eps, center, *code, None)
-        for x, scale, shift in zip(xs, scales, shifts, strict=True)
-    ]
+    code = _common_code(projections)
+    parts = [_normed(x, norm, scale, shift, code) for x, scale, shift in zip(xs, scales, shifts, strict=True)]
     row_scales = None if code.dtype is None else torch.cat([part[1] for part in parts], 1)
     activations = Activations(torch.cat([part[0] for part in parts], 1), row_scales, code, xs[0].dtype)
     return [projection(activations) for projection in projections]
@@ -124,9 +127,7 @@ def norm_heads(
 ) -> torch.Tensor:
     """A query or key on its own, as [batch, tokens, heads, head size]. With no rotation, the norm is across heads."""
     if rotation is None:
-        return norm_modulate(x, norm.weight, None, None, norm.eps, False, *UNQUANTIZED, None)[0].unflatten(
-            -1, (heads, -1)
-        )
+        return _normed(x, norm, None, None, UNQUANTIZED)[0].unflatten(-1, (heads, -1))
     return row_rope(x.unflatten(-1, (heads, -1)), norm.weight, *rotation, norm.eps, halves)
 
 

@@ -36,6 +36,10 @@ def note_failure(what: str, error: Exception) -> None:
         warnings.warn(f"{_failures[what]}. Using a slower path; report() has the details.", stacklevel=2)
 
 
+def failure(what: str) -> str | None:
+    return _failures.get(what)
+
+
 @functools.cache  # Asked before every launch, and `device.type` builds a string each time.
 def triton_obstacle(device: torch.device) -> str | None:
     """Why Triton kernels cannot run on `device`, or None if they can."""

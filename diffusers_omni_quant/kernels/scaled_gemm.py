@@ -8,7 +8,6 @@ that loads by TMA. Sums of integers are exact, so the form and the tiles never c
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import torch
@@ -135,11 +134,6 @@ def launch_tma(
     )  # fmt: skip
 
 
-@functools.cache
-def _multiprocessors(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).multi_processor_count
-
-
 def _suits_tma(out: torch.Tensor, x: torch.Tensor, weight: torch.Tensor) -> bool:
     return (
         out.numel() >= _FEWEST_FOR_TMA
@@ -164,7 +158,7 @@ def launch(
     rows, weight = rows.contiguous(), weight.contiguous()
     others = row_scales.contiguous(), weight_scales.contiguous(), None if bias is None else bias.contiguous()
     if _suits_tma(out, rows, weight):
-        launch_tma(_multiprocessors(out.device), out, rows, weight, *others)
+        launch_tma(tiles.multiprocessors(out.device), out, rows, weight, *others)
     elif out.numel():
         launch_portable(out, rows, weight, *others)
     return out

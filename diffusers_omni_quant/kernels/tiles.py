@@ -36,6 +36,11 @@ def is_hopper(device: torch.device) -> bool:
     return device.type == "cuda" and torch.version.hip is None and torch.cuda.get_device_capability(device) == (9, 0)
 
 
+@functools.cache
+def multiprocessors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count
+
+
 def measured(device: torch.device, outputs: int) -> Tile | None:
     """With few outputs, the larger tile would leave multiprocessors idle."""
     return CANDIDATES[0 if outputs > FEW_OUTPUTS else -1] if is_hopper(device) else None

@@ -6,17 +6,21 @@ codes. A plane of width w has column k in byte k // (8 / w), lowest bits first. 
 
 from __future__ import annotations
 
+import functools
 from typing import NamedTuple
 
 import torch
 
+from .activate import tiling
 from .launcher import Launcher
+from .rotation import rotate
+from .rows import RowCode, finish_rows, round_to, row_index, store_scale
 from .runtime import Operation, jit, tl
 
 PLANES = {3: (2, 1), 4: (4, 0), 5: (4, 1), 6: (4, 2), 8: (8, 0)}
 _SCALE_BYTES = {"": 0, "e4m3": 1, "e8m0": 1, "f32": 4}
 _BYTE_FLOATS = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
-_BLOCK, _WARPS = 1024, 4
+_RUNS = 128
 
 
 class Packing(NamedTuple):
@@ -82,61 +86,125 @@ def reference(
     return (values.round().clamp(-127, 127) if dtype == torch.int8 else values).to(dtype)
 
 
+def _operand_reference(
+    packed: torch.Tensor,
+    row_scales: torch.Tensor,
+    bits: int,
+    levels: str,
+    scales: str,
+    group: int,
+    dtype: torch.dtype,
+    rotation: int,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    values = reference(packed, row_scales, bits, levels, scales, group, torch.float32)
+    values, new_scales = finish_rows(values, dtype, RowCode(dtype, rotation))
+    return values, new_scales.view(-1)
+
+
 @jit
-def _load_plane(start: tl.tensor, columns: tl.tensor, inside: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    data = tl.load(start + columns // (8 // WIDTH), mask=inside, other=0).to(tl.int32)
-    return (data >> (columns % (8 // WIDTH) * WIDTH)) & ((1 << WIDTH) - 1)
+def _load_plane(start: tl.tensor, runs: tl.tensor, COLUMNS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    places = runs * (2 * WIDTH) + tl.arange(0, 2 * WIDTH)[None, :]
+    data = tl.load(start + places, mask=places < COLUMNS * WIDTH // 8, other=0).to(tl.int32)
+    fields = data[:, :, None] >> tl.arange(0, 8 // WIDTH)[None, None, :] * WIDTH
+    return tl.reshape(fields & (1 << WIDTH) - 1, (runs.shape[0], 16))
 
 
 @jit
 def _small_floats(codes: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
-    """By way of float16, so that no FP8 unit is needed."""
+    """Their bits are moved into a wider float, whose exponent is then corrected. No FP8 unit is needed."""
     if KIND == "e4m3":
-        half, factor = (codes & 128) << 8 | (codes & 127) << 7, 256.0
+        bits, factor = (codes << 24 >> 4) & ~0x78000000, 2.0**120
     elif KIND == "e5m2":
-        half, factor = codes << 8, 1.0
+        bits, factor = (codes << 8).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32), 1.0
     else:
-        half, factor = (codes & 8) << 12 | (codes & 7) << 9, 16384.0
-    return half.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32) * factor
+        bits, factor = codes * 0x10400000 & ~0x7E3FFFFF, 2.0**126
+    return bits.to(tl.float32, bitcast=True) * factor
+
+
+@jit
+def _load_runs(row: tl.tensor, runs: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
+    """Level times group scale, for `[n, 1]` runs of 16 columns. A run stays in one thread, and has one scale."""
+    columns: tl.constexpr = LAYOUT.columns
+    inside = runs * 16 < columns
+    codes = _load_plane(row + LAYOUT.codes_start, runs, columns, LAYOUT.low)
+    if LAYOUT.high > 0:
+        high_start: tl.constexpr = LAYOUT.codes_start + columns * LAYOUT.low // 8
+        codes |= _load_plane(row + high_start, runs, columns, LAYOUT.high) << LAYOUT.low
+    if LAYOUT.levels == "table":
+        values = tl.load(row.to(tl.pointer_type(tl.float32)) + codes)
+    elif LAYOUT.levels == "centred":
+        values = (codes - (1 << (LAYOUT.low + LAYOUT.high - 1))).to(tl.float32)
+    else:
+        values = _small_floats(codes, tl.constexpr(LAYOUT.levels))
+    scales, groups = row + LAYOUT.scales_start, runs * 16 // LAYOUT.group
+    if LAYOUT.scales == "f32":
+        values *= tl.load(scales.to(tl.pointer_type(tl.float32)) + groups, mask=inside, other=0.0)
+    elif LAYOUT.scales == "e8m0":
+        values *= (tl.load(scales + groups, mask=inside, other=0).to(tl.int32) << 23).to(tl.float32, bitcast=True)
+    elif LAYOUT.scales == "e4m3":
+        values *= _small_floats(tl.load(scales + groups, mask=inside, other=0).to(tl.int32), "e4m3")
+    return values
+
+
+@jit
+def _store_runs(row: tl.tensor, runs: tl.tensor, values: tl.tensor, COLUMNS: tl.constexpr) -> None:
+    columns = runs * 16 + tl.arange(0, 16)[None, :]
+    tl.store(row + columns, round_to(values, row.dtype.element_ty), mask=columns < COLUMNS)
 
 
 @jit
 def unpack_kernel(
-    out: tl.tensor, packed: tl.tensor, row_scales: tl.tensor, width: tl.constexpr, ROW_BYTES: tl.constexpr,
-    SCALES_START: tl.constexpr, CODES_START: tl.constexpr, LOW: tl.constexpr, HIGH: tl.constexpr,
-    LEVELS: tl.constexpr, SCALES: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    start, inside = packed + row * ROW_BYTES, columns < width
-    codes = _load_plane(start + CODES_START, columns, inside, LOW)
-    if HIGH > 0:
-        codes |= _load_plane(start + CODES_START + width * LOW // 8, columns, inside, HIGH) << LOW
-    if LEVELS == "table":
-        values = tl.load(start.to(tl.pointer_type(tl.float32)) + codes)
-    elif LEVELS == "centred":
-        values = (codes - (1 << (LOW + HIGH - 1))).to(tl.float32)
-    else:
-        values = _small_floats(codes, LEVELS)
-    if SCALES == "f32":
-        scales = (start + SCALES_START).to(tl.pointer_type(tl.float32))
-        values *= tl.load(scales + columns // GROUP, mask=inside, other=0.0)
-    elif SCALES == "e8m0":
-        values *= (_load_plane(start + SCALES_START, columns // GROUP, inside, 8) << 23).to(tl.float32, bitcast=True)
-    elif SCALES == "e4m3":
-        values *= _small_floats(_load_plane(start + SCALES_START, columns // GROUP, inside, 8), SCALES)
+    out: tl.tensor, packed: tl.tensor, row_scales: tl.tensor, LAYOUT: tl.constexpr, RUNS: tl.constexpr
+) -> None:
+    row, runs = tl.program_id(0).to(tl.int64), tl.program_id(1) * RUNS + tl.arange(0, RUNS)[:, None]
+    values = _load_runs(packed + row * LAYOUT.row_bytes, runs, LAYOUT)
     if row_scales is not None:
         values *= tl.load(row_scales + row)
-    if out.dtype.element_ty == tl.int8:  # Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
-        values = (tl.minimum(tl.maximum(values, -127.0), 127.0) + 12582912.0).to(tl.int32, bitcast=True)
-    tl.store(out + row * width + columns, values.to(out.dtype.element_ty), mask=inside)
+    if out.dtype.element_ty == tl.int8:
+        values = tl.minimum(tl.maximum(values, -127.0), 127.0)
+    _store_runs(out + row * LAYOUT.columns, runs, values, LAYOUT.columns)
 
 
-_launcher = Launcher(unpack_kernel)
+@jit
+def operand_kernel(
+    out: tl.tensor, new_scales: tl.tensor, packed: tl.tensor, row_scales: tl.tensor,
+    ROTATION: tl.constexpr, LAYOUT: tl.constexpr, RUNS: tl.constexpr,
+) -> None:  # fmt: skip
+    """The row waits in registers until its peak is known."""
+    chunks: tl.constexpr = (LAYOUT.columns + 16 * RUNS - 1) // (16 * RUNS)
+    row = row_index()
+    row_scale, peaks, held = tl.load(row_scales + row), tl.zeros((RUNS,), tl.float32), ()
+    for chunk in tl.static_range(chunks):
+        runs = chunk * RUNS + tl.arange(0, RUNS)[:, None]
+        values = rotate(_load_runs(packed + row * LAYOUT.row_bytes, runs, LAYOUT) * row_scale, ROTATION)
+        peaks = tl.maximum(peaks, tl.max(tl.abs(values), 1))
+        held += ((runs, values),)  # type: ignore[assignment]
+    factor = store_scale(new_scales, peaks, out.dtype.element_ty)
+    for chunk in tl.static_range(chunks):
+        _store_runs(out + row * LAYOUT.columns, held[chunk][0], held[chunk][1] * factor, LAYOUT.columns)
 
 
-def constants(packing: Packing, columns: int) -> tuple[int | str, ...]:
-    places = packing.row_bytes(columns), packing.table_bytes, packing.codes_start(columns)
-    return columns, *places, *PLANES[packing.bits], packing.levels, packing.scales, packing.group, _BLOCK
+_launcher, _operand_launcher = Launcher(unpack_kernel), Launcher(operand_kernel)
+
+
+class _Layout(NamedTuple):
+    columns: int
+    row_bytes: int
+    scales_start: int
+    codes_start: int
+    low: int
+    high: int
+    levels: str
+    scales: str
+    group: int
+
+
+@functools.cache
+def layout_of(row_bytes: int, bits: int, levels: str, scales: str, group: int) -> _Layout:
+    packing = Packing(bits, levels, scales, group)
+    columns = packing.columns(row_bytes)
+    starts = packing.table_bytes, packing.codes_start(columns)
+    return _Layout(columns, row_bytes, *starts, *PLANES[bits], levels, scales, group)
 
 
 def _launch(
@@ -148,12 +216,32 @@ def _launch(
     group: int,
     dtype: torch.dtype,
 ) -> torch.Tensor:
-    packing = Packing(bits, levels, scales, group)
-    rows, columns = len(packed), packing.columns(packed.shape[1])
-    out, factors = packed.new_empty((rows, columns), dtype=dtype), row_scales
+    layout = layout_of(packed.shape[1], bits, levels, scales, group)
+    out, factors = packed.new_empty((len(packed), layout.columns), dtype=dtype), row_scales
     factors = None if factors is None else factors.contiguous()
-    _launcher((rows, -(-columns // _BLOCK), 1), _WARPS, out, packed.contiguous(), factors, *constants(packing, columns))
+    grid = len(packed), -(-layout.columns // (16 * _RUNS)), 1
+    _launcher(grid, _RUNS // 32, out, packed.contiguous(), factors, layout, _RUNS)
     return out
 
 
+def _launch_operand(
+    packed: torch.Tensor,
+    row_scales: torch.Tensor,
+    bits: int,
+    levels: str,
+    scales: str,
+    group: int,
+    dtype: torch.dtype,
+    rotation: int,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    layout, rows = layout_of(packed.shape[1], bits, levels, scales, group), len(packed)
+    out, new_scales = packed.new_empty((rows, layout.columns), dtype=dtype), row_scales.new_empty(rows)
+    _, warps = tiling(layout.columns, quantize=True)
+    _operand_launcher(
+        (rows, 1, 1), warps, out, new_scales, packed.contiguous(), row_scales.contiguous(), rotation, layout, 32 * warps
+    )
+    return out, new_scales
+
+
 unpack = Operation("unpack", reference, _launch)
+unpack_operand = Operation("unpack_operand", _operand_reference, _launch_operand)

@@ -113,8 +113,10 @@ class PackedWeight(nn.Module):
         self._is_hf_initialized = True
 
     def payload(self) -> Payload:
-        scale = self.scale
-        return Payload(self.qweight, None if scale is None else scale.view(torch.float32))
+        # Read as attributes, each would first fail the ordinary lookup, and small blocks wait for the host.
+        scale, qweight = self._buffers["scale"], self._parameters["qweight"]
+        assert qweight is not None
+        return Payload(qweight, None if scale is None else scale.view(torch.float32))
 
     def decode(self, dtype: torch.dtype) -> torch.Tensor:
         return FORMATS[self.format].decode(self.payload(), dtype)

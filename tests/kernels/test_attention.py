@@ -4,16 +4,26 @@ import pytest
 import torch
 from torch.nn import functional
 
-from diffusers_omni_quant.kernels.attention import int8_attention
+from diffusers_omni_quant.kernels import runtime, tiles
+from diffusers_omni_quant.kernels.attention import HOPPER_FORM, int8_attention
 from tests.support.exact import assert_like_attention, relative_error
 
 E4M3 = torch.float8_e4m3fn
 value_dtypes = pytest.mark.parametrize("value_dtype", [E4M3, torch.float16], ids=["e4m3", "float16"])
 
 
-@pytest.fixture(params=["reference", pytest.param("kernel", marks=pytest.mark.kernel)])
-def attend(request):
-    return getattr(int8_attention, request.param)
+@pytest.fixture(
+    params=[
+        "reference",
+        pytest.param("portable", marks=pytest.mark.kernel),
+        pytest.param("own", marks=pytest.mark.gpu),
+    ]
+)
+def attend(request, monkeypatch):
+    if request.param == "portable":
+        monkeypatch.setattr(tiles, "is_hopper", lambda device: False)
+    yield int8_attention.reference if request.param == "reference" else int8_attention.kernel
+    assert runtime.failure(HOPPER_FORM) is None
 
 
 @pytest.fixture
@@ -28,7 +38,7 @@ def tensors(device):
 
 
 @value_dtypes
-@pytest.mark.parametrize(("queries", "keys", "size"), [(1, 1, 64), (130, 65, 64), (5, 200, 128)])
+@pytest.mark.parametrize(("queries", "keys", "size"), [(1, 1, 64), (130, 65, 64), (5, 200, 128), (200, 700, 128)])
 def test_any_length_with_batches_and_grouped_keys(attend, tensors, value_dtype, queries, keys, size):
     query, key, value = tensors(queries, keys, size, batch=2, heads=4, key_heads=2)
     out = attend(query, key, value, None, value_dtype)
@@ -105,7 +115,8 @@ def test_a_nan_is_not_hidden(attend, tensors, which):
 
 
 @pytest.mark.gpu
-def test_offsets_past_two_to_the_31(device):
+@value_dtypes
+def test_offsets_past_two_to_the_31(device, value_dtype):
     x = torch.randn(2**31 // (4096 * 1024) + 1, 1024, 32, 128, device=device, dtype=torch.bfloat16)
-    whole, last = (int8_attention.kernel(part, part, part, None, torch.float16) for part in (x, x[-1:]))
+    whole, last = (int8_attention.kernel(part, part, part, None, value_dtype) for part in (x, x[-1:]))
     assert relative_error(whole[-1:], last) < 1e-3

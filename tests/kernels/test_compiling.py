@@ -5,6 +5,7 @@ import pytest
 from diffusers_omni_quant.kernels import (
     activate,
     attention,
+    attention_operands,
     fp8_decode,
     int8_decode,
     norm,
@@ -33,7 +34,7 @@ SWITCHES = {
     "RAGGED": False,
 }
 TYPES = {"scales": "*fp32", "x_scales": "*fp32", "packed": "*u8", "codes": "*i8", "cosine": "*fp32", "index": "*i64"}
-NUMBERS = ("_batch", "_token", "tokens", "width", "depth", "size_class", "_head", "tiles")
+NUMBERS = ("_batch", "_token", "tokens", "width", "depth", "size_class", "_head", "tiles", "count")
 
 ROW_KERNELS = pytest.mark.parametrize("kernel", [activate.activate_kernel, norm.norm_kernel], ids=["activate", "norm"])
 
@@ -108,13 +109,21 @@ def test_the_tma_product_fits_hopper():
     assert compiled.metadata.shared <= 227 * 1024
 
 
+def build_attention(kernel, arch, **options):
+    types = dict.fromkeys(("query_scales", "key_scales", "greatest_key_scales", "value_units", "key_mean"), "*fp32")
+    types |= {"queries": "*i8", "keys": "*i8", "values": "*fp8e4nv" if arch >= 89 else "*fp16", "mask": "*u1"}
+    return build(kernel, arch, 64, options=options, unseen="*i64", **types)
+
+
 @pytest.mark.parametrize("arch", ARCHITECTURES)
 def test_attention_runs_on_the_8_bit_units_and_fits_a_consumer_card(arch):
-    types = dict.fromkeys(("key_scales", "value_scales", "key_mean", "key_bias"), "*fp32")
-    types |= {"keys": "*i8", "values": "*fp8e4nv" if arch >= 89 else "*fp16"}
-    options = {"num_warps": attention.WARPS, "num_stages": attention.STAGES}
-    packing = build(attention.packing_kernel, arch, **types)
-    compiled = build(attention.attention_kernel, arch, options=options, **types)
+    compiled = build_attention(attention.attention_kernel, arch, num_warps=attention.WARPS, num_stages=attention.STAGES)
     assert ".s32.s8.s8" in compiled.asm["ptx"]
     assert (".f32.e4m3.e4m3" in compiled.asm["ptx"]) == (arch >= 89)
-    assert max(packing.metadata.shared, compiled.metadata.shared) <= CONSUMER_SHARED_MEMORY
+    assert compiled.metadata.shared <= CONSUMER_SHARED_MEMORY
+
+
+@pytest.mark.parametrize("arch", [80, 89])
+@pytest.mark.parametrize("kernel", [attention_operands.key_kernel, attention_operands.query_kernel], ids=["k", "q"])
+def test_attention_s_rounding_fits_a_consumer_card(kernel, arch):
+    assert build_attention(kernel, arch, num_warps=8).metadata.shared <= CONSUMER_SHARED_MEMORY
