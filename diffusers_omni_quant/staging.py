@@ -25,7 +25,8 @@ def staged(folder: Path, outdated: Callable[[Path], Iterable[Path]] = lambda new
 
     `outdated`, given that folder, lists other files of `folder` that go with the switch, as relative paths.
     """
-    created = next((each for each in (*reversed(folder.absolute().parents), folder) if not each.exists()), None)
+    folder = folder.absolute()  # As `mkdtemp` makes it from Python 3.12 on.
+    created = next((each for each in (*reversed(folder.parents), folder) if not each.exists()), None)
     folder.mkdir(parents=True, exist_ok=True)
     clear_abandoned(folder)
     stage = Path(tempfile.mkdtemp(prefix=PREFIX, dir=folder))
@@ -40,9 +41,9 @@ def staged(folder: Path, outdated: Callable[[Path], Iterable[Path]] = lambda new
         shutil.rmtree(stage, ignore_errors=True)
         if created is not None:
             with contextlib.suppress(OSError):  # Someone else has written there meanwhile.
-                for each in (folder.absolute(), *folder.absolute().parents):
+                for each in (folder, *folder.parents):
                     each.rmdir()
-                    if each == created.absolute():
+                    if each == created:
                         break
         raise
     shutil.rmtree(stage, ignore_errors=True)

@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import sys
+import tempfile
 import warnings
 from pathlib import Path
 
@@ -172,3 +173,13 @@ def test_a_pipeline_with_an_unregistered_argument_saves(config, checkpoint, make
     reloaded = kind.from_pretrained(tmp_path / "transformer")
     assert torch.equal(reloaded.proj_out.weight, pipeline.transformer.proj_out.weight)
     assert report(reloaded).components["model"].method == report(pipeline).components["transformer"].method
+
+
+def test_a_relative_folder_is_written_where_mkdtemp_gives_absolute_paths(tmp_path, monkeypatch):
+    """As it does from Python 3.12 on."""
+    monkeypatch.chdir(tmp_path)
+    make = tempfile.mkdtemp
+    monkeypatch.setattr(tempfile, "mkdtemp", lambda **options: str(Path(make(**options)).absolute()))
+    with staged(Path("saved")) as new:
+        (new / "file").write_text("whole")
+    assert contents(tmp_path / "saved") == {Path("file"): b"whole"}
