@@ -7,23 +7,50 @@ layers for a size grow with the square of the depth.
 """
 
 import argparse
+import contextlib
 import time
+from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import random_pipelines
 import torch
 from benchmark import cap_memory
 
 from diffusers_omni_quant import calibrate, report
+from diffusers_omni_quant.calibration import model, moments, pipeline, sensitivity
+
+STAGES = {
+    "loading": (pipeline, "load_pipeline"),
+    "prompts": (pipeline, "_sample"),
+    "moments": (moments, "_gather"),
+    "measuring": (sensitivity.Probe, "sensitivity"),
+    "rounding": (model, "calibrated"),
+}
 
 
-def measure(model: str, work: Path, size: str | None, **call: Any) -> None:
-    folder, start = random_pipelines.flux2_dev(work, model), time.perf_counter()
-    pipeline = calibrate(folder, quant_type=None if size else "Q4_K_M", size=size, **call)
+def timed(function: Callable[..., Any], stage: str, seconds: Counter[str]) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        start, result = time.perf_counter(), function(*args, **kwargs)
+        torch.cuda.synchronize()
+        seconds[stage] += time.perf_counter() - start
+        return result
+
+    return call
+
+
+def measure(name: str, work: Path, size: str | None, **call: Any) -> None:
+    folder, start, seconds = random_pipelines.flux2_dev(work, name), time.perf_counter(), Counter()
+    with contextlib.ExitStack() as meters:
+        for stage, (owner, function) in STAGES.items():
+            meters.enter_context(mock.patch.object(owner, function, timed(getattr(owner, function), stage, seconds)))
+        pipe = calibrate(folder, quant_type=None if size else "Q4_K_M", size=size, **call)
     elapsed, peak = time.perf_counter() - start, torch.cuda.max_memory_allocated() / 2**30
-    count = sum("calibrated" in layer.note for layer in report(pipeline).components["transformer"].layers)
-    print(f"| {model} | {size or 'Q4_K_M'} | {count} layers | {elapsed:.0f} s | {peak:.1f} GiB |")
+    count = sum("calibrated" in layer.note for layer in report(pipe).components["transformer"].layers)
+    stages = ", ".join(f"{stage} {each:.0f} s" for stage, each in seconds.items())
+    print(f"| {name} | {size or 'Q4_K_M'} | {count} layers | {elapsed:.0f} s: {stages} | {peak:.1f} GiB |")
 
 
 def main() -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -52,30 +51,26 @@ class _AllSeenError(Exception):
 
 
 def _gather(calls: Calls, names: Sequence[str], following: Sequence[str], device: torch.device) -> dict[str, Moments]:
-    layers = {name: calls.model.get_submodule(name) for name in names}
-    moments = {name: Moments(layer.weight.shape[1], device) for name, layer in layers.items()}  # type: ignore[arg-type, index]
-    waiting: set[str] = set()
+    layers, later = map(calls.model.get_submodule, names), set(map(calls.model.get_submodule, following))
+    moments = {layer: Moments(layer.weight.shape[1], device) for layer in layers}  # type: ignore[arg-type, index]
+    waiting: set[nn.Module] = set()
 
-    def note(name: str, layer: nn.Module, args: tuple[torch.Tensor, ...]) -> None:
-        moments[name].add(args[0])
-        waiting.discard(name)
-
-    def stop_if_done(*_: object) -> None:
-        if not waiting:
+    def note(layer: nn.Module, args: tuple[torch.Tensor, ...]) -> None:
+        if layer in moments:
+            moments[layer].add(args[0])
+            waiting.discard(layer)
+        elif layer in later and not waiting:
             raise _AllSeenError
 
-    with contextlib.ExitStack() as hooks:
-        for name, layer in layers.items():
-            hooks.enter_context(layer.register_forward_pre_hook(functools.partial(note, name)))
-        for name in following:
-            hooks.enter_context(calls.model.get_submodule(name).register_forward_pre_hook(stop_if_done))
+    # A global hook takes all blocks off their fused forwards, so the bytes do not depend on which are gathered.
+    with nn.modules.module.register_module_forward_pre_hook(note):
         for index in range(len(calls)):
-            waiting.update(names)
+            waiting.update(moments)
             with contextlib.suppress(_AllSeenError):
                 calls.replay(index)
     for each in moments.values():  # Rounding needs the room.
         each.total = each.total.cpu()
-    return moments
+    return dict(zip(names, moments.values(), strict=True))
 
 
 def moments_of(calls: Calls, widths: dict[str, int], workspace: Workspace) -> Iterator[tuple[str, Moments]]:
@@ -86,6 +81,5 @@ def moments_of(calls: Calls, widths: dict[str, int], workspace: Workspace) -> It
         while count < len(names) and (size := size + widths[names[count]] ** 2 * 4) <= workspace.size:
             count += 1
         batch, names = names[:count], names[count:]
-        # A hook takes a block off its fused forward, so only a few later layers get one.
-        moments = _gather(calls, batch, names[:16], workspace.device)
+        moments = _gather(calls, batch, names, workspace.device)
         yield from ((name, moments.pop(name)) for name in batch)

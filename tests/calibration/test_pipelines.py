@@ -24,8 +24,9 @@ SIZE = 3_240_000  # Just over that of the miniature's Q4_K file.
 
 def latents(pipe):
     """Of prompts and noise that calibration never saw."""
-    noise = torch.Generator().manual_seed(99)
-    return pipe(prompt=list(miniature.PROMPTS), generator=noise, output_type="latent", **QUICK).images
+    # Drawn here, since in some releases of torch a seed gives other noise in bfloat16.
+    noise = torch.randn(len(miniature.PROMPTS), 32, 8, 8, generator=torch.Generator().manual_seed(99))
+    return pipe(prompt=list(miniature.PROMPTS), latents=noise, output_type="latent", **QUICK).images
 
 
 def payloads(model):
