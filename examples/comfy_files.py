@@ -21,13 +21,13 @@ FORMATS = {
 
 
 def _packed(kind: str, weight: torch.Tensor) -> dict[str, torch.Tensor]:
-    from comfy_kitchen import tensor
+    from comfy_kitchen import tensor, use_backend
 
     name, arguments, marker = FORMATS[kind]
     layout = getattr(tensor, name)
-    parts = {
-        "weight" + end: part for end, part in layout.state_dict_tensors(*layout.quantize(weight, **arguments)).items()
-    }
+    with use_backend("eager"):  # Its own NVFP4 encoder needs a Blackwell card.
+        quantized = layout.quantize(weight, **arguments)
+    parts = {"weight" + end: part for end, part in layout.state_dict_tensors(*quantized).items()}
     return parts | {"comfy_quant": torch.tensor(list(json.dumps(marker).encode()), dtype=torch.uint8)}
 
 

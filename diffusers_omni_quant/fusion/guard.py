@@ -20,12 +20,15 @@ from ..kernels.rope import norm_rope
 from ..kernels.row_rope import row_rope
 from ..layers.backlink import Backlink
 from ..layers.joined import JOINS, JoinedLinear
+from ..private import private
 from .agreement import agree, kind_of, with_copied_caches
 from .attention import dispatch_attention_fn
 from .fingerprint import fingerprint
 from .projection import is_hooked, projection_obstacle
 
 Layout = tuple[tuple[str, type, "Layout"], ...]
+# Gradients are off in a fused forward, and tracking its views would take a tenth of a small block's time on the host.
+_WITHOUT_VIEW_TRACKING = private(torch._C, "_AutoDispatchBelowADInplaceOrView", "quick views in fused blocks")
 
 
 @dataclass(frozen=True)
@@ -120,11 +123,17 @@ class FusedForward:
         if self.obstacle(x.device):
             return type(block).forward(block, *args, **kwargs)
         result = _call_obstacle(x) or (
-            self.fusion.forward(block, *args, **kwargs) if self.agreed is None else self._on_trial(args, kwargs)
+            self._fused(args, kwargs) if self.agreed is None else self._on_trial(args, kwargs)
         )
         if not torch.compiler.is_compiling():
             self.last_call_obstacle = result if isinstance(result, str) else None
         return type(block).forward(block, *args, **kwargs) if isinstance(result, str) else result
+
+    def _fused(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if _WITHOUT_VIEW_TRACKING is None or torch.compiler.is_compiling():
+            return self.fusion.forward(self.owner.module, *args, **kwargs)
+        with _WITHOUT_VIEW_TRACKING():
+            return self.fusion.forward(self.owner.module, *args, **kwargs)
 
     def _on_trial(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The fused result, once it has agreed with the stock one for this kind of arguments, or else the reason."""
@@ -133,7 +142,7 @@ class FusedForward:
         if torch.compiler.is_compiling():
             return _unfused(f"{changed}, which is not checked under torch.compile")
         if (kind := kind_of((args, kwargs))) in self.agreed:
-            return self.fusion.forward(block, *args, **kwargs)
+            return self._fused(args, kwargs)
         try:
             result = with_copied_caches(functools.partial(self.fusion.forward, block), args, kwargs)
         except (AttributeError, TypeError, ValueError, IndexError):  # It has other arguments or modules by now.
@@ -143,7 +152,7 @@ class FusedForward:
         stock = functools.partial(type(block).forward, block)
         if result is not None and agree(result, with_copied_caches(stock, args, kwargs), (args, kwargs)):
             self.agreed.add(kind)
-            return self.fusion.forward(block, *args, **kwargs)  # Again, since the trial filled only a cache's copy.
+            return self._fused(args, kwargs)  # Again, since the trial filled only a cache's copy.
         self.fixed_obstacle = _unfused(f"{changed}, and computes something else")
         return self.fixed_obstacle
 

@@ -19,7 +19,8 @@ from .runtime import Operation, failure, jit, note_failure, tl
 from .softmax import change_unit, normalizer, weigh
 
 HEAD_SIZES = (64, 128)
-QUERIES, WARPS, STAGES = 128, 8, 2
+QUERIES, WARPS = 128, 8
+STAGES = {torch.float8_e4m3fn: 3, torch.float16: 2}  # By the values' dtype: what fits a consumer card.
 HOPPER_FORM = "The Hopper form of 8-bit attention"
 _SCORES_AT_ONCE = 2**24  # In the reference.
 
@@ -94,7 +95,7 @@ def _launch(
             note_failure(HOPPER_FORM, error)
     _launcher(
         (-(-count // QUERIES), heads, batch), WARPS, out, *packed,
-        count, -(-key_count // KEYS), heads, key_heads, size, QUERIES, KEYS, stages=STAGES,
+        count, -(-key_count // KEYS), heads, key_heads, size, QUERIES, KEYS, stages=STAGES[value_dtype],
     )  # fmt: skip
     return out
 

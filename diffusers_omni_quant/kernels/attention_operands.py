@@ -22,7 +22,7 @@ from .runtime import jit, tl
 KEYS = 128
 _ROTATION = 64
 _QUERIES_PER_PROGRAM, _KEY_WARPS = 32, 8
-_SAMPLED_TOKENS = 512
+_SAMPLED_TOKENS = 64
 
 
 class Operands(NamedTuple):

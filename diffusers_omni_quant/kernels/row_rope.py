@@ -54,12 +54,11 @@ def row_rope_kernel(
     factor = tl.rsqrt((tl.sum(squares) / HEADS if ACROSS else squares) / SIZE + EPS)
     values *= _floats(weight, inside)
     if HALF > 0:
-        # Two masked loads of whole runs, where one load by a computed index would go value by value.
-        first, second = inside & (channels < HALF), inside & (channels >= HALF) & (channels < 2 * HALF)
-        turned = _floats(x - HALF, second) * _floats(weight - HALF, second) * _floats(sine + table - HALF, second)
-        turned -= _floats(x + HALF, first) * _floats(weight + HALF, first) * _floats(sine + table, first)
-        cos = _floats(cosine + table, first) + _floats(cosine + table - HALF, second)
-        values = tl.where(channels < 2 * HALF, values * cos + turned, values)
+        turns, is_first = inside & (channels < 2 * HALF), channels < HALF
+        back = (channels >= HALF).to(tl.int32) * HALF  # With `where`, Triton 3.9 would load value by value.
+        gap, table = HALF - 2 * back, table - back
+        turned = _floats(x + gap, turns) * _floats(weight + gap, turns) * _floats(sine + table, turns)
+        values = tl.where(turns, values * _floats(cosine + table, turns) + tl.where(is_first, -turned, turned), values)
     else:
         even, odd = tl.split(tl.reshape(values, (GROUP, SIZE // 2, 2)))
         turned = tl.reshape(tl.join(-odd, even), (GROUP, SIZE))

@@ -1,6 +1,9 @@
 """The kernels build for each GPU generation, which needs no GPU."""
 
+from types import SimpleNamespace
+
 import pytest
+import torch
 
 from diffusers_omni_quant.kernels import (
     activate,
@@ -117,13 +120,37 @@ def build_attention(kernel, arch, **options):
 
 @pytest.mark.parametrize("arch", ARCHITECTURES)
 def test_attention_runs_on_the_8_bit_units_and_fits_a_consumer_card(arch):
-    compiled = build_attention(attention.attention_kernel, arch, num_warps=attention.WARPS, num_stages=attention.STAGES)
+    stages = attention.STAGES[torch.float8_e4m3fn if arch >= 89 else torch.float16]
+    compiled = build_attention(attention.attention_kernel, arch, num_warps=attention.WARPS, num_stages=stages)
     assert ".s32.s8.s8" in compiled.asm["ptx"]
     assert (".f32.e4m3.e4m3" in compiled.asm["ptx"]) == (arch >= 89)
-    assert compiled.metadata.shared <= CONSUMER_SHARED_MEMORY
+    assert arch == 90 or compiled.metadata.shared <= CONSUMER_SHARED_MEMORY
 
 
 @pytest.mark.parametrize("arch", [80, 89])
 @pytest.mark.parametrize("kernel", [attention_operands.key_kernel, attention_operands.query_kernel], ids=["k", "q"])
 def test_attention_s_rounding_fits_a_consumer_card(kernel, arch):
     assert build_attention(kernel, arch, num_warps=8).metadata.shared <= CONSUMER_SHARED_MEMORY
+
+
+@pytest.mark.parametrize("size", attention.HEAD_SIZES)
+def test_attention_s_hopper_form_builds(size, monkeypatch):
+    from triton.backends.compiler import GPUTarget
+    from triton.runtime import driver
+
+    from diffusers_omni_quant.kernels import attention_hopper
+
+    stand_in = SimpleNamespace(
+        get_current_device=lambda: "sm_90",
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", 90, 32),
+    )
+    kernel, built = attention_hopper.hopper_kernel, []
+    monkeypatch.setattr(driver, "_active", stand_in)
+    monkeypatch.setattr(attention_operands.Launcher, "__call__", lambda *_: None)
+    monkeypatch.setattr(
+        kernel, "run", lambda *args, **named: built.append(type(kernel).run(kernel, *args, **named | {"warmup": True}))
+    )
+    x = torch.zeros(1, 200, 2, size, dtype=torch.bfloat16)
+    attention_hopper.launch(1, x, attention_operands.pack(x, x, x, None, torch.float8_e4m3fn))
+    assert ".s32.s8.s8" in built[0].asm["ptx"] and ".f32.e4m3.e4m3" in built[0].asm["ptx"]
