@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Collection, Mapping
 
 from ..checkpoints.converters import convert
-from ..checkpoints.renaming import to_model_names
+from ..checkpoints.renaming import file_groups, to_model_names
 from ..checkpoints.stored import Checkpoint, Stored
 from ..errors import InputError, printable
 from ..families import Family, family_of_tensors, unwrapped
@@ -29,14 +29,8 @@ def renamed(file: Checkpoint, blueprint: Blueprint) -> Checkpoint:
         raise InputError(f"{file.name} holds a {found.name} model, and {model_name} is {family.name}. {_REMEDY}")
 
     tensors = {name: stored for name, stored in file.tensors.items() if name not in family.flags}
-    if blueprint.converter and not family.markers and not tensors.keys() >= blueprint.shapes.keys():
-        try:
-            tensors = convert(tensors, blueprint.converter, blueprint.shapes)
-        except ValueError as error:
-            raise InputError(
-                f"{file.name} does not use the names of {model_name}, and {error}. "
-                "Use a file with diffusers names, or quantize the original checkpoint at load."
-            ) from error
+    if not family.markers:
+        tensors = _converted(tensors, blueprint, file.name)
 
     full_names = {unwrapped(name): name for name in blueprint.shapes}
     shapes = {short: blueprint.shapes[name] for short, name in full_names.items()}
@@ -46,6 +40,28 @@ def renamed(file: Checkpoint, blueprint: Blueprint) -> Checkpoint:
         raise InputError(f"{file.name} {error}. {_REMEDY}") from error
     wanted = {n: t for n, t in tensors.items() if n in full_names or not matches_any(family.surplus, n)}
     return Checkpoint(file.name, {full_names.get(name, name): stored for name, stored in wanted.items()})
+
+
+def _converted(tensors: dict[str, Stored], blueprint: Blueprint, file: str) -> dict[str, Stored]:
+    wanted = blueprint.shapes.keys()
+    if blueprint.converter is None or tensors.keys() == wanted:
+        return tensors
+    has_own_names = tensors.keys() > wanted
+    # A family's rules may add to the converter, which then need not give those names.
+    unruled = [name for name, _, rule in file_groups(list(wanted), blueprint.family) if rule is None]
+    try:
+        converted = convert(tensors, blueprint.converter, set(unruled))
+    except ValueError as error:
+        if has_own_names:
+            return tensors
+        raise InputError(
+            f"{file} does not use the names of {blueprint.name}, and {error}. "
+            "Use a file with diffusers names, or quantize the original checkpoint at load."
+        ) from error
+    if not has_own_names:
+        return converted
+    # The converter only says whether the other tensors are unused: it may reorder rows that are in order already.
+    return {name: tensors[name] for name in wanted} if converted.keys() == wanted else tensors
 
 
 def checked(file: Checkpoint, blueprint: Blueprint, absent: Collection[str], allow_surplus: bool) -> dict[str, Stored]:

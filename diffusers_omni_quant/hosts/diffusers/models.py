@@ -6,7 +6,7 @@ import inspect
 import json
 import re
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -91,7 +91,21 @@ def _converter(model: Any) -> Callable[[dict[str, torch.Tensor]], Mapping[str, t
     takes_config = any(
         p.name == "config" or p.kind is p.VAR_KEYWORD for p in inspect.signature(convert).parameters.values()
     )
-    return lambda labels: convert(checkpoint=labels, **({"config": model.config} if takes_config else {}))
+
+    def converted(tensors: dict[str, torch.Tensor]) -> Mapping[str, torch.Tensor]:
+        result = convert(checkpoint=tensors, **({"config": model.config} if takes_config else {}))
+        # Converters drop buffers that the model computes, such as a table of positions.
+        dropped = (dict(model.named_buffers()).keys() & model.state_dict().keys()) - result.keys()
+        return result | (_computed_buffers(model, dropped) if dropped else {})
+
+    return converted
+
+
+def _computed_buffers(model: Any, names: Collection[str]) -> dict[str, torch.Tensor]:
+    """In float32, as `from_single_file` has them. Those of `model` were computed in its own dtype."""
+    with default_dtype(torch.float32), init_empty_weights():
+        fresh = type(model).from_config(model.config)
+    return {name: fresh.get_buffer(name) for name in names}
 
 
 def _read(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import os
 from typing import Any
 
@@ -22,6 +23,7 @@ def load_model(model_class: Any, file: Any, config: BaseConfig, /, **kwargs: Any
             f"With {type(config).__name__}, from_single_file takes a path or a URL, which may hold a revision, and a "
             "diffusers `config`. For a state dict or an original_config, load without it and call quantize()."
         )
+    _refuse_converter_options(model_class, config, kwargs)
     if config.source is None:
         config = copy.copy(config)
         config.weights = os.fspath(file)
@@ -33,6 +35,17 @@ def load_model(model_class: Any, file: Any, config: BaseConfig, /, **kwargs: Any
         kwargs.setdefault("device_map", {"": device})
     kwargs["revision"] = kwargs.pop("config_revision", None)
     return model_class.from_pretrained(base, quantization_config=config, **kwargs)
+
+
+def _refuse_converter_options(model_class: type, config: BaseConfig, kwargs: dict[str, Any]) -> None:
+    """One such as `qkv_layout` changes what the file's rows mean, and `from_pretrained` would ignore it."""
+    converter = single_file_entry(model_class).get("checkpoint_mapping_fn")
+    for name, option in inspect.signature(converter).parameters.items() if converter else ():
+        if option.default is not option.empty and (value := kwargs.pop(name, option.default)) != option.default:
+            raise InputError(
+                f"With {type(config).__name__}, from_single_file does not take {name}={value!r}. "
+                "Load the file without the config, and call quantize()."
+            )
 
 
 def _inferred_base(model_class: type, config: BaseConfig, kwargs: dict[str, Any]) -> tuple[str, str | None]:
