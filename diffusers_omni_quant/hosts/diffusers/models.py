@@ -27,7 +27,9 @@ from ...sources import WeightNames
 from ..building import class_to_call, current_request, default_dtype, requesting
 
 WEIGHT_NAMES = WeightNames(SAFETENSORS_WEIGHTS_NAME, WEIGHTS_NAME, prefers_index=True)
-_MODULATION = ("*_mod", "*modulation*", "adaLN*", "norm*.linear")
+_MODULATION = ("*_mod", "*modulation*", "ada[Ll][Nn]*", "norm*.linear")
+# Stacks of blocks that prepare a condition. They are small, and published files leave them alone.
+_CONDITIONERS = ("token_refiner", "face_adapter")
 
 
 def family_of(model_class: type) -> Family:
@@ -41,7 +43,7 @@ def blueprint_of(model: Any) -> Blueprint:
     def is_cautious_about(name: str) -> bool:
         return (
             not name.startswith(blocks)
-            or matches_any(_MODULATION, name)
+            or matches_any((*_MODULATION, *_CONDITIONERS), name)
             or any(re.search(expression, name) for expression in expressions)
         )
 
