@@ -35,4 +35,6 @@ FAMILY = Family(
     surplus=SURPLUS,
     vision=("visual",),
     has_mmproj=True,
+    may_lack_last_layers=True,  # MiniMax-H3's files end with the last layer that it reads.
+    last_state_read={"MiniMaxH3": 50},
 )

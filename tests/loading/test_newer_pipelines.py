@@ -1,6 +1,7 @@
 """More pipeline classes, from their folders to their output, on fused blocks and 8-bit products."""
 
 import diffusers
+import PIL.Image
 import pytest
 import torch
 import transformers
@@ -9,8 +10,11 @@ from diffusers_omni_quant import pipeline_config, report
 from tests.fusion import families
 from tests.support.models import DECODER, HUNYUAN_VIDEO15, build, relative_error
 from tests.support.pipelines import build_pipeline, ltx2, tokenizer
+from tests.support.single_files import ANIMATE
 
 SHORT = {"max_sequence_length": 16}
+FRAME = PIL.Image.radial_gradient("L").convert("RGB").resize((32, 32))
+CLIP = [FRAME] * 5
 
 
 def scheduler():
@@ -34,11 +38,28 @@ def vace():
     return diffusers.WanVACEPipeline(**parts)
 
 
-def qwen3_vl(**ids):
+def animate():
+    vision = transformers.CLIPVisionConfig(
+        hidden_size=32, intermediate_size=32, num_hidden_layers=2, num_attention_heads=2, image_size=32, patch_size=16
+    )
+    sizes = ANIMATE | families.WAN | {"text_dim": 256, "added_kv_proj_dim": 256, "motion_encoder_size": 16}
+    parts = build_pipeline("wan")
+    return diffusers.WanAnimatePipeline(
+        parts.tokenizer,
+        parts.text_encoder,
+        parts.vae,
+        parts.scheduler,
+        transformers.CLIPImageProcessor(size=32, crop_size=32),
+        transformers.CLIPVisionModel(vision),
+        diffusers.WanAnimateTransformer3DModel(**sizes),
+    )
+
+
+def qwen3_vl(text=None, **ids):
     rope = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [8, 12, 12]}
     vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 256}
     return transformers.Qwen3VLConfig(
-        text_config=DECODER | {"head_dim": 64, "num_hidden_layers": 2, "rope_parameters": rope},
+        text_config=DECODER | {"head_dim": 64, "num_hidden_layers": 2, "rope_parameters": rope} | (text or {}),
         vision_config=vision | {"deepstack_visual_indexes": []},
         **ids,
     )
@@ -110,6 +131,7 @@ def sdxl():
     [
         (chroma, SHORT, True),
         (vace, SHORT | {"num_frames": 5}, True),
+        (animate, {"image": FRAME, "pose_video": CLIP, "face_video": CLIP, "segment_frame_length": 5}, True),
         (krea2, SHORT, True),
         (qwen_image21, {}, True),
         (ltx2, SHORT | {"num_frames": 5}, True),
