@@ -6,7 +6,9 @@ import math
 from typing import Any
 
 from ..errors import InputError
+from ..sources import File
 from ..strict_json import parse_json
+from . import modelopt
 from .files import MODEL_PREFIXES
 from .repacking import READERS, Layer, UnsupportedError
 from .stored import Stored
@@ -18,10 +20,13 @@ _UNUSED = ("input_scale", "scale_input", "comfy_quant", "scaled_fp8")
 _SIDE_KEYS = (*_SCALES, *_SPELLINGS, *_UNUSED, "weight_scale_2", "weight_s_rel", "weight_codebook")
 _UNSUPPORTED = ("pre_quant_scale", "weight_correction", "weight_zeros")
 _FP8 = {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
+_MODELOPT, _UNTOLD = "ModelOpt's nvfp4", "nvfp4 with nothing to tell ComfyUI's layout from ModelOpt's"
 
 
-def published_tensors(tensors: dict[str, Stored], metadata: dict[str, str], file: str) -> dict[str, Stored]:
-    """`tensors` are one model's. Each weight comes back joined with its side tensors."""
+def published_tensors(
+    tensors: dict[str, Stored], metadata: dict[str, str], file: str, source: File | None = None
+) -> dict[str, Stored]:
+    """`tensors` are one model's, from `source`. Each weight comes back joined with its side tensors."""
     declared, result = _declared_layers(tensors, metadata, file), {}
     sides: dict[str, dict[str, Stored]] = {}
     for name, stored in tensors.items():
@@ -33,7 +38,9 @@ def published_tensors(tensors: dict[str, Stored], metadata: dict[str, str], file
     marker = next((parts["scaled_fp8"] for parts in sides.values() if "scaled_fp8" in parts), None)
     defaults = {"full_precision_matrix_mult": marker is not None and math.prod(marker.shape) == 2}
     is_scaled = any(key in parts for parts in sides.values() for key in _SCALES)
-    is_modelopt = any(map(_has_unpadded_block_scales, sides.values()))
+    grids = {name: p["weight_scale"] for name, p in sides.items() if {"weight_scale", "weight_scale_2"} <= p.keys()}
+    is_marked = any(declared.get(layer, {}).get("format") for layer in grids)
+    nvfp4 = _nvfp4_layout(list(grids.values()), is_marked, metadata, file, source) if grids else _UNTOLD
 
     for name, weight in result.items():
         layer, _, last = name.rpartition(".")
@@ -49,7 +56,8 @@ def published_tensors(tensors: dict[str, Stored], metadata: dict[str, str], file
         # Rounded with a scale and read without it, a weight is thousands of times too large.
         if not has_scale and (is_scaled or layer in declared):
             raise InputError(f"{file} holds scaled weights but has no scale for {layer}. Use the original upload.")
-        kind = str(settings.get("format") or _evident_format(weight, parts, settings, is_modelopt))
+        kind = str(settings.get("format") or _evident_format(weight, parts, settings, nvfp4))
+        kind = nvfp4 if kind == "nvfp4" and grids else kind
         try:
             if kind not in READERS:
                 raise UnsupportedError(f"which is none of {', '.join(READERS)}")
@@ -61,17 +69,27 @@ def published_tensors(tensors: dict[str, Stored], metadata: dict[str, str], file
     return result
 
 
-def _has_unpadded_block_scales(parts: dict[str, Stored]) -> bool:
-    """ComfyUI's NVFP4 pads its grid of scales, so one that is not padded shows a whole file to be ModelOpt's."""
-    shape = parts["weight_scale"].shape if {"weight_scale", "weight_scale_2"} <= parts.keys() else ()
-    return len(shape) == 2 and bool(shape[0] % 128 or shape[1] % 4)
+def _nvfp4_layout(
+    grids: list[Stored], is_marked: bool, metadata: dict[str, str], file: str, source: File | None
+) -> str:
+    """One layout holds for a whole file. ModelOpt can write ComfyUI's markers, and leaves its nibbles as they are."""
+    has_config = modelopt.has_config_in_header(metadata, file)
+    if is_marked and not has_config:
+        return "nvfp4"
+    if any(map(modelopt.is_unpadded, grids)):
+        return _MODELOPT
+    if is_marked:
+        return "nvfp4 under both ComfyUI's markers and ModelOpt's config, whose layouts differ"
+    if not (has_config or (source is not None and modelopt.has_config_beside(source))):
+        return _UNTOLD
+    return "ModelOpt's nvfp4 with scales that look swizzled" if modelopt.look_swizzled(grids) else _MODELOPT
 
 
-def _evident_format(weight: Stored, parts: dict[str, Stored], settings: dict[str, Any], is_modelopt: bool) -> str:
+def _evident_format(weight: Stored, parts: dict[str, Stored], settings: dict[str, Any], nvfp4: str) -> str:
     if "weight_scale_inv" in parts:
         return "block-scaled FP8"
     if weight.format == "U8" and "weight_scale_2" in parts:
-        return "ModelOpt's nvfp4" if is_modelopt else "nvfp4 with nothing to tell ComfyUI's layout from ModelOpt's"
+        return nvfp4
     if weight.format == "I8" and settings.keys() & {"convrot", "per_row"}:  # The markers of ComfyUI-INT8-Fast.
         return "int8_tensorwise"
     return _FP8.get(weight.format, f"unlabelled {weight.format}")

@@ -74,11 +74,13 @@ def to_model_names(tensors: Mapping[str, Stored], family: Family, shapes: Shapes
                 continue
             parts = [remaining.pop(source) for source in sources]
             whole = _stacked_frames(parts) if rule.layout == "frames" else joined(parts)
+            if all(len(shapes.get(target, ())) == 2 for target in targets):
+                whole = whole.cropped((sum(shapes[target][0] for target in targets), shapes[targets[0]][1]))
             if (order := _model_order(rule, whole.rows, head_size)) is not None:
                 whole = whole.select(order)
             whole = _less_one(whole) if rule.layout == "plus_one" else whole
             add(zip(targets, _split(whole, targets, shapes), strict=True))
-    add((unwrapped(name), stored) for name, stored in remaining.items())
+    add((unwrapped(name), stored.cropped(shapes.get(unwrapped(name), ()))) for name, stored in remaining.items())
     _undo_exchanges(result, family, shapes)
     for path in family.renumbered:
         result = _renumbered(result, path)

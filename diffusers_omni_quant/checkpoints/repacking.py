@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -25,6 +25,11 @@ class UnsupportedError(Exception):
 
 def _bytes(values: torch.Tensor) -> torch.Tensor:
     return values.reshape(len(values), -1).contiguous().view(torch.uint8)
+
+
+def unswizzled(scales: torch.Tensor) -> torch.Tensor:
+    """From cuBLAS's order: tiles of 128 rows by 4 groups, within which rows that are 32 apart lie side by side."""
+    return scales.view(-1, scales.shape[1] // 4, 32, 4, 4).permute(0, 3, 2, 1, 4).reshape(scales.shape)
 
 
 @dataclass
@@ -81,14 +86,12 @@ class Layer:
         return whole.reshaped(self.weight.shape)
 
     def swizzled_scales(self, dtypes: tuple[str, ...], groups: int) -> RowReader:
-        """cuBLAS's order: tiles of 128 rows by 4 groups, within which rows that are 32 apart lie side by side."""
-        tiles = -(-groups // 4)
-        scales = self.part("weight_scale", dtypes, (-(-self.weight.rows // 128) * 128, 4 * tiles))
+        scales = self.part("weight_scale", dtypes, (-(-self.weight.rows // 128) * 128, -(-groups // 4) * 4))
 
         def read(start: int, stop: int) -> torch.Tensor:
             top = start // 128 * 128
-            data = _bytes(scales.read_rows(top, -(-stop // 128) * 128)).view(-1, tiles, 32, 4, 4)
-            return data.permute(0, 3, 2, 1, 4).reshape(-1, 4 * tiles)[start - top : stop - top, :groups]
+            data = _bytes(scales.read_rows(top, -(-stop // 128) * 128))
+            return unswizzled(data)[start - top : stop - top, :groups]
 
         return read
 
@@ -111,7 +114,8 @@ def _block_fp8(layer: Layer) -> Stored:
 
 def _mxfp8(layer: Layer) -> Stored:
     columns = layer.columns(("F8_E4M3",))
-    return layer.packed("MXFP8", columns, None, layer.swizzled_scales(("U8", "F8_E8M0"), columns // 32), layer.codes)
+    scales = layer.swizzled_scales(("U8", "F8_E8M0"), columns // 32)
+    return replace(layer.packed("MXFP8", columns, None, scales, layer.codes), padded_to=(32, 32))
 
 
 def _comfy_nvfp4(layer: Layer) -> Stored:
@@ -121,7 +125,8 @@ def _comfy_nvfp4(layer: Layer) -> Stored:
 
     columns = layer.columns(("U8",), 4)
     scales = layer.swizzled_scales(_BYTES, columns // 16)
-    return layer.packed("NVFP4_SCALED", columns, "weight_scale_2", scales, low_nibble_first)
+    stored = layer.packed("NVFP4_SCALED", columns, "weight_scale_2", scales, low_nibble_first)
+    return replace(stored, padded_to=(16, 16))
 
 
 def _modelopt_nvfp4(layer: Layer) -> Stored:
@@ -167,6 +172,7 @@ READERS: dict[str, Callable[[Layer], Stored]] = {
     "float8_e4m3fn": _fp8,
     "float8_e5m2": _fp8,
     "float8_e4m3fn_rowwise": _fp8,  # convert_to_quant's label. Its scales multiply, as the others do.
+    "fp8": _fp8,  # ModelOpt's label.
     "block-scaled FP8": _block_fp8,
     "mxfp8": _mxfp8,
     "nvfp4": _comfy_nvfp4,

@@ -47,6 +47,8 @@ class Stored:
     """The file asks that this layer's activations stay unquantized."""
     extent_of: Callable[[int], Extent] | None = None
     """Where a row starts, if all the rows lie in a file in their order and as they are."""
+    padded_to: tuple[int, int] = (1, 1)
+    """The multiples to which the file has padded a matrix's rows and columns. Only the model knows its real shape."""
 
     @property
     def packed(self) -> bool:
@@ -89,7 +91,20 @@ class Stored:
         shape = (len(index), *self.shape[1:])
         whole, is_run = self.extent_of, len(index) > 0 and bool((index.diff() == 1).all())
         extent_of = (lambda row: whole(int(index[0]) + row)) if whole and is_run else None
-        return replace(self, shape=shape, read_rows=selecting(self.read_rows), read_scales=scales, extent_of=extent_of)
+        # Once rows are split or moved, the padding is no longer at their end.
+        padded_to = self.padded_to if is_run and len(index) == self.rows else (1, self.padded_to[1])
+        rows = selecting(self.read_rows)
+        return replace(self, shape=shape, read_rows=rows, read_scales=scales, extent_of=extent_of, padded_to=padded_to)
+
+    def cropped(self, shape: tuple[int, ...]) -> Stored:
+        """Without its padding, if it is a padded matrix of `shape`. Part of a group of columns cannot stay packed."""
+        padded = tuple(-(-size // step) * step for size, step in zip(shape, self.padded_to, strict=False))
+        if shape == self.shape or len(shape) != 2 or padded != self.shape:
+            return self
+        rows = self.select(torch.arange(shape[0]))
+        if rows.shape == shape:
+            return rows
+        return Stored("F32", shape, lambda start, stop: rows.unpacked().read_rows(start, stop)[:, : shape[1]].clone())
 
     def reshaped(self, shape: tuple[int, ...]) -> Stored:
         """Stays packed if the new rows are whole blocks, since blocks lie in the order of the flat tensor."""

@@ -59,7 +59,7 @@ def open_file(files: list[sources.File], suffix: str, likeness: Likeness | None 
     prefix = model_prefix(tensors)
     if likeness is not None and (encoders := encoders_in(tensors)):
         prefix = max(encoders, key=lambda each: likeness(without_prefix(each, tensors)))
-    own = published_tensors(under(prefix, tensors), checkpoint.metadata, checkpoint.name)
+    own = published_tensors(under(prefix, tensors), checkpoint.metadata, checkpoint.name, files[0])
     checkpoint.tensors = without_prefix(prefix, own)
     return checkpoint
 

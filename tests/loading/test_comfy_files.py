@@ -107,6 +107,13 @@ def test_modelopt_s_nvfp4_is_read_on_evidence_and_never_guessed():
     torch.testing.assert_close(read, values, rtol=0, atol=0)
 
 
+def test_modelopt_s_label_for_fp8_is_known():
+    parts, values = comfy_layer("FP8", torch.randn(8, 16))
+    tensors = {f"a.{key}": in_memory(part) for key, part in parts.items() if key != "comfy_quant"}
+    header = {"_quantization_metadata": json.dumps({"layers": {"a": {"format": "fp8"}}})}
+    torch.testing.assert_close(published_tensors(tensors, header, "file")["a.weight"].unpacked().read(), values)
+
+
 def test_a_converter_gets_its_prefix_and_the_values_of_small_tensors():
     def converter(tensors):
         old = {
