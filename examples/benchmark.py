@@ -5,8 +5,8 @@
 A variant is bf16, int8, fp8, a GGUF type, a file of ComfyUI's with INT8 products (comfy-int8, comfy-w4a8, comfy-nvfp4)
 or a peer (torchao, torchao-int8, layerwise, diffusers-gguf, comfy-kitchen). It takes any of +int8 or +fp8 (`compute`),
 +online (quantize at load), +portable (the kernels of cards other than Hopper), +unfused, +attention (in 8 bits), +trim,
-+lora, +compile, +cap8 (streamed group offload under 8 GiB), +shapes and +profile.
-Speeds are relative to the first variant. Ours are loaded by `from_pretrained`, with nothing else switched on.
++lora, +compile, +untuned (torchao leaves Inductor's settings alone), +cap8 (streamed group offload under 8 GiB),
++shapes and +profile. Speeds are relative to the first variant. Ours are loaded by a plain `from_pretrained`.
 """
 
 import argparse
@@ -37,7 +37,7 @@ TEXT_TOKENS = 512
 VIDEO_FRAMES = 8  # Of 4096 tokens each: as many tokens as 81 frames of 480p.
 PEERS = ("torchao", "torchao-int8", "layerwise", "diffusers-gguf", "comfy-kitchen")
 KINDS = ("bf16", "int8", "fp8", *PEERS, *comfy_files.FORMATS, *ggml.ENCODABLE)
-FLAG = re.compile(r"int8|fp8|portable|online|unfused|attention|trim|lora|compile|cap\d+|shapes|profile")
+FLAG = re.compile(r"int8|fp8|portable|online|unfused|attention|trim|lora|compile|untuned|cap\d+|shapes|profile")
 
 
 def known_variant(variant: str) -> str:
@@ -97,10 +97,13 @@ def load(model_class: Any, folder: Path, file: Path | None, kind: str, flags: li
     if kind.startswith("torchao"):
         from torchao import quantization as torchao
 
+        is_tuned = "untuned" not in flags
         if kind == "torchao-int8":
-            config = torchao.Int8DynamicActivationInt8WeightConfig(set_inductor_config=False)
+            config = torchao.Int8DynamicActivationInt8WeightConfig(set_inductor_config=is_tuned)
         else:
-            config = torchao.Float8DynamicActivationFloat8WeightConfig(granularity=torchao.PerRow())
+            config = torchao.Float8DynamicActivationFloat8WeightConfig(
+                granularity=torchao.PerRow(), set_inductor_config=is_tuned
+            )
         torchao.quantize_(model, config, filter_fn=is_block_linear)
     if kind == "comfy-kitchen":
         for path, module in model.named_modules():

@@ -43,9 +43,9 @@ def flux2(double: int, single: int, **changes: object) -> Callable[[], torch.nn.
     return lambda: diffusers.Flux2Transformer2DModel(num_layers=double, num_single_layers=single, **changes)
 
 
-def shallow(class_name: str, **depth: object) -> Callable[[], torch.nn.Module]:
+def newer(class_name: str, **changes: object) -> Callable[[], torch.nn.Module]:
     """The class is looked up late, since an older diffusers lacks some."""
-    return lambda: getattr(diffusers, class_name)(**depth)
+    return lambda: getattr(diffusers, class_name)(**changes)
 
 
 def vae() -> torch.nn.Module:
@@ -59,14 +59,14 @@ MODELS: dict[str, Callable[[], torch.nn.Module]] = {
     "qwen-image": diffusers.QwenImageTransformer2DModel,
     "z-image": diffusers.ZImageTransformer2DModel,
     "mistral": mistral,
+    "flux1": newer("FluxTransformer2DModel", guidance_embeds=True),
+    "flux3": newer("Flux3Transformer2DModel"),
+    "qwen-image-2.1": newer("QwenImage21Transformer2DModel"),
+    "krea2": newer("Krea2Transformer2DModel"),
     # These have their real widths and fewer blocks.
-    "flux1": shallow("FluxTransformer2DModel", num_layers=5, num_single_layers=10, guidance_embeds=True),
-    "flux3": shallow("Flux3Transformer2DModel", num_layers=2, num_single_layers=11),
-    "qwen-image-2.1": shallow("QwenImage21Transformer2DModel", num_layers=12),
-    "krea2": shallow("Krea2Transformer2DModel", num_layers=8),
-    "wan": shallow("WanTransformer3DModel", num_layers=4),
-    "minimax-h3": shallow("MiniMaxH3Transformer3DModel", num_layers=4),
-    "ltx2": shallow("LTX2VideoTransformer3DModel", num_layers=6),
+    "wan": newer("WanTransformer3DModel", num_layers=8),
+    "minimax-h3": newer("MiniMaxH3Transformer3DModel", num_layers=8),
+    "ltx2": newer("LTX2VideoTransformer3DModel", num_layers=12),
 }
 
 

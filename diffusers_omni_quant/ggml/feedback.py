@@ -22,7 +22,8 @@ class Feedback:
         """Raises `torch.linalg.LinAlgError` unless `moments` is positive definite."""
         # The columns that matter most go first, while there are others left to make up for them.
         backwards = moments.diagonal().argsort(stable=True)
-        factor = torch.linalg.cholesky(moments[backwards[:, None], backwards]).flip(0, 1)
+        # One dimension at a time: a GPU would spell out a pair of indices for each entry, in four times the memory.
+        factor = torch.linalg.cholesky(moments[backwards].index_select(1, backwards)).flip(0, 1)
         pivots = factor.diagonal().clone()
         self._order, self._carry = backwards.flip(0), factor.div_(pivots)
         self.importance = (pivots / pivots.max()).square()[self._order.argsort()]

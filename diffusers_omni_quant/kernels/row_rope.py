@@ -80,7 +80,7 @@ def _launch(
     cos, sin = (table.expand(batch, tokens, heads, -1) for table in (cos, sin))
     out, (block, _) = x.new_empty(x.shape), whole_row_tiling(heads * size)
     _launcher(
-        (tokens, batch, 1), min(max(block // 512, 1), 16),
+        (tokens, batch, 1), max(block // 4096, 2),
         out, weight, *strided(x.flatten(2), (batch, tokens, heads * size)), cos, sin, *cos.stride()[:3],
         eps, len(weight) != size, halves, heads, size, block // size,
     )  # fmt: skip

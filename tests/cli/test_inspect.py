@@ -43,9 +43,10 @@ def test_the_lines_to_paste_run(omni_quant):
 
 def test_a_quantized_folder_reads_well_in_80_columns(omni_quant, monkeypatch):
     assert omni_quant("quantize", miniature.PATH, "--quantization", "Q4_K_M", "--out", "saved").code == 0
-    wide = omni_quant("inspect", "saved").out
+    command = "inspect", "saved", "--gpu-memory", "8GiB", "--host-memory", "8GiB"  # Free memory changes meanwhile.
+    wide = omni_quant(*command).out
     monkeypatch.setenv("COLUMNS", "80")
-    text = omni_quant("inspect", "saved").out
+    text = omni_quant(*command).out
     assert max(map(len, text.splitlines())) <= 80
     assert {word for word in text.split() if "─" not in word} <= set(wide.split())
     assert text.count("sensitive layer") == 1 and "omni_gguf" in text and "import diffusers_omni_quant" in text
