@@ -37,7 +37,8 @@ def _activate_reference(
 
 
 def _quantize_reference(x: torch.Tensor, dtype: torch.dtype | None, rotation: int) -> tuple[torch.Tensor, torch.Tensor]:
-    return finish_rows(x.float(), x.dtype, RowCode(dtype, rotation))
+    # Given float32 rows, Inductor would store them so between finding their peaks and rounding them.
+    return finish_rows(x.float() if rotation > 1 or dtype is None else x, x.dtype, RowCode(dtype, rotation))
 
 
 @jit

@@ -29,7 +29,7 @@ E4M3 = RowCode(torch.float8_e4m3fn)
 
 
 def finish_rows(values: torch.Tensor, dtype: torch.dtype, code: RowCode) -> tuple[torch.Tensor, torch.Tensor]:
-    """The torch reference of a kernel's last step: float32 rows to `dtype`, or to `code` with a scale each."""
+    """The torch reference of a kernel's last step: rows of floats to `dtype`, or to `code` with a scale each."""
     if code.dtype is None:
         return values.to(dtype, copy=True).contiguous(), values.new_empty(0)
     values = rotated(values, code.rotation)
