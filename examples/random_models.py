@@ -75,6 +75,8 @@ OTHERS: dict[str, Callable[[], torch.nn.Module]] = {
     "qwen-vl": qwen_vl,
     "umt5": umt5,
     "wan-14b": diffusers.WanTransformer3DModel,
+    "dev-eighth": flux2(1, 6),
+    "mistral-eighth": lambda: mistral(layers=5),
 }
 
 

@@ -38,13 +38,13 @@ def _write(folder: Path, index: dict[str, Any], large: dict[str, str], **small: 
     return folder
 
 
-def flux2_dev(work: Path, transformer: str = "dev") -> Path:
-    if (folder := work / f"{transformer}-pipeline").exists():
+def flux2_dev(work: Path, transformer: str = "dev", text_encoder: str = "mistral") -> Path:
+    if (folder := work / f"{transformer}-{text_encoder}-pipeline").exists():
         return folder
     for name in ("tokenizer", "scheduler"):
         shutil.copytree(miniature.PATH / name, folder / name)
     index = json.loads((miniature.PATH / "model_index.json").read_text())
-    return _write(folder, index, {"transformer": transformer, "text_encoder": "mistral"}, vae=random_models.vae())
+    return _write(folder, index, {"transformer": transformer, "text_encoder": text_encoder}, vae=random_models.vae())
 
 
 def qwen_image_edit(work: Path) -> Path:
