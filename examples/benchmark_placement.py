@@ -103,7 +103,12 @@ def main() -> None:
     parser.add_argument("cases", nargs="+", type=case)
     parser.add_argument("--work", type=Path, required=True, help="a folder for the generated checkpoints")
     parser.add_argument("--host", help="a limit on the weights in host memory, such as 12GiB")
-    parser.add_argument("--place", choices=("auto", "fit", "group"), default="auto", help="how the first case starts")
+    parser.add_argument(
+        "--place",
+        choices=("auto", "fit", "cuda", "group"),
+        default="auto",
+        help="how the first case starts: placed as it loads, fitted from the host or the GPU, or under group offload",
+    )
     parser.add_argument("--repeats", type=int, default=3, help="timed requests after the first")
     arguments = parser.parse_args()
     if not torch.cuda.is_available():
@@ -111,6 +116,8 @@ def main() -> None:
     pipeline, first = None, None
     for gib, size in arguments.cases:
         limits = {0: gib * GIB} | ({"cpu": arguments.host} if arguments.host else {})
+        if pipeline is None and arguments.place == "cuda":
+            pipeline = load(arguments, device_map="cuda")
         cap_memory(gib)
         if pipeline is None and arguments.place == "auto":
             pipeline = load(arguments, device_map="auto", max_memory=limits)

@@ -39,6 +39,10 @@ class Card:
     def allocated(self) -> int:
         return torch.cuda.memory_allocated(self.device)
 
+    def stranded(self) -> int:
+        """What torch holds and does not use. After `release_cache`, it lies between tensors that are in use."""
+        return torch.cuda.memory_reserved(self.device) - self.allocated()
+
     def capacity(self) -> int:
         """The most that torch could have allocated, given other processes and any cap on this one."""
         free = torch.cuda.mem_get_info(self.device)[0] + torch.cuda.memory_reserved(self.device) - _DRIVER_MARGIN

@@ -24,6 +24,7 @@ _ATTRIBUTE = "_omni_quant_placement"
 # `nn.Module` calls this in place of its hooks and forward if it is set. That puts ours outside what `compile` traces.
 _CALL = "_compiled_call_impl"
 _VAE_METHODS = ("encode", "decode")
+_MOST_STRANDED = 0.03  # Of the limit. It counts against the limit, and the ring and arriving weights cannot use it.
 
 
 @dataclass
@@ -151,8 +152,11 @@ def place(
     for turns in earlier:
         for model in list(turns.models.values()):
             unplace(model, gather=not set(turns.models.values()) <= set(models.values()))
+    before = limits.card.allocated()
     homes.settle(models)
     limits.card.release_cache()
+    if limits.card.allocated() < before and limits.card.stranded() > _MOST_STRANDED * limits.gpu:
+        homes.repack()
     if homes.is_whole:
         for model in models.values():  # For what is no parameter, such as a fused adapter.
             nn.Module.to(model, limits.card.device)

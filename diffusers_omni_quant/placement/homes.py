@@ -94,6 +94,17 @@ class Homes:
             return_freed_memory()
         return bool(changed)
 
+    def repack(self) -> None:
+        """The hosts load a model into one large allocation, none of which is freed while a weight stays in it."""
+        staying = [unit for unit in self.units.values() if unit.is_resident]
+        with torch.inference_mode(False):
+            for unit in staying:
+                unit.point_at([tensor.data.to("cpu", copy=True) for tensor in unit.tensors])
+        self.card.release_cache()
+        for unit in staying:
+            self._move_in(unit, Home.GPU)
+        return_freed_memory()
+
     def _replace(self, key: Key, held: Held) -> None:
         unit = Unit(held, self.card)
         self._move_in(unit, self._homes.get(key, Home.MEMORY))

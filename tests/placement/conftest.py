@@ -20,11 +20,21 @@ class CountingCard(Card):
             super().__init__(0)
         self.free, self.cap, self.peak, self.uploaded, self.pinned = 2**34, None, 0, 0, set()
         self._storages, self._lock = {}, threading.RLock()
+        self._segment = {}
 
     def allocated(self):
         with self._lock:
             self._storages = {ref: size for ref, size in self._storages.items() if not ref.expired()}
             return sum(self._storages.values())
+
+    def join_allocations(self):
+        """As if all that is allocated had been cut from one segment, which is freed only as a whole."""
+        self.allocated()
+        self._segment = dict(self._storages)
+
+    def stranded(self):
+        freed = [size for ref, size in self._segment.items() if ref.expired()]
+        return sum(freed) if len(freed) < len(self._segment) else 0
 
     def capacity(self):
         return self.free

@@ -79,6 +79,14 @@ def test_a_second_fit_takes_the_new_budget(card, pair):
         assert card.allocated() <= limit and bool(hooks(pipeline)) == (limit < 2**33)
 
 
+def test_weights_that_stay_do_not_hold_the_memory_of_those_that_left(card, device):
+    resident, pipeline = load().to(device), load(device_map="auto")
+    card.join_allocations()
+    fit(pipeline, {0: tight(resident)[0] + card.allocated() // 2})
+    assert card.allocated() and card.pinned and not card.stranded()
+    assert_same(resident, pipeline)
+
+
 def test_adapters_after_placement(pair):
     resident, pipeline = pair
     seen = [assert_same(*pair)]
