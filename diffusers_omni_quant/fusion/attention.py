@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 from ..kernels import fp8_gemm, int8_gemm
-from ..kernels.attention import HEAD_SIZES, int8_attention
+from ..kernels.attention import HEAD_SIZES, HOPPER_FORM, int8_attention
+from ..kernels.runtime import failure
 from ..private import private
 
 _DISPATCH = "diffusers.models.attention_dispatch"
@@ -31,10 +32,11 @@ def attention_note(block: nn.Module, device: torch.device) -> str:
     groups: dict[str, list[str]] = {}
     for name, last in asked.items():
         groups.setdefault(_device_obstacle(device) or last, []).append(name)
+    form = f", in its portable form: {failed}" if (failed := failure(HOPPER_FORM)) else ""
     return "; ".join(
         f"the host's attention in {', '.join(names)}: {obstacle}"
         if obstacle
-        else f"8-bit attention in {', '.join(names)}"
+        else f"8-bit attention in {', '.join(names)}{form}"
         for obstacle, names in groups.items()
     )
 

@@ -8,6 +8,8 @@ import torch
 from diffusers_omni_quant import FP8Config, INT8Config, report
 from diffusers_omni_quant.errors import InputError
 from diffusers_omni_quant.fusion import attention
+from diffusers_omni_quant.kernels import runtime
+from diffusers_omni_quant.kernels.attention import HOPPER_FORM
 from tests.support.models import relative_error, run
 
 pytestmark = pytest.mark.usefixtures("fast_paths")
@@ -54,6 +56,14 @@ def test_a_chosen_backend_holds(load, device):
 def test_another_head_size_takes_the_host_s_attention(load, device):
     run(model := load("flux2", attention_head_dim=32, axes_dims_rope=(8, 8, 8, 8)), "flux2", device)
     assert notes(model) == {"the host's attention in attn: the head size is not 64 or 128"}
+
+
+def test_the_report_says_when_the_hopper_form_did_not_build(load, monkeypatch):
+    monkeypatch.setattr(runtime, "_failures", {})
+    with pytest.warns(UserWarning, match="slower path"):
+        runtime.note_failure(HOPPER_FORM, ImportError("no Gluon"))
+    (note,) = notes(load("flux2"))
+    assert "portable form" in note and "no Gluon" in note
 
 
 def test_it_is_saved_with_the_model(load, device, tmp_path):
