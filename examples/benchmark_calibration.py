@@ -22,8 +22,8 @@ from benchmark import cap_memory
 from diffusers_omni_quant import calibrate, report
 from diffusers_omni_quant.calibration import model, moments, pipeline, sensitivity
 
-# A transformer, its encoder, and the encoder's layers that it reads.
-PIPELINES = {"dev": ("dev", "mistral", (10, 20, 30)), "dev-eighth": ("dev-eighth", "mistral-eighth", (2, 3, 4))}
+# Each transformer's encoder, and the layers of it that are read.
+ENCODERS = {"dev": ("mistral", (10, 20, 30)), "dev-eighth": ("mistral-eighth", (2, 3, 4))}
 STAGES = {
     "loading": (pipeline, "load_pipeline"),
     "prompts": (pipeline, "_sample"),
@@ -44,8 +44,8 @@ def timed(function: Callable[..., Any], stage: str, seconds: Counter[str]) -> Ca
 
 
 def measure(name: str, work: Path, size: str | None, **call: Any) -> None:
-    *models, call["text_encoder_out_layers"] = PIPELINES[name]
-    folder, start, seconds = random_pipelines.flux2_dev(work, *models), time.perf_counter(), Counter()
+    encoder, call["text_encoder_out_layers"] = ENCODERS[name]
+    folder, start, seconds = random_pipelines.flux2_dev(work, name, encoder), time.perf_counter(), Counter()
     with contextlib.ExitStack() as meters:
         for stage, (owner, function) in STAGES.items():
             meters.enter_context(mock.patch.object(owner, function, timed(getattr(owner, function), stage, seconds)))
@@ -58,7 +58,7 @@ def measure(name: str, work: Path, size: str | None, **call: Any) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("model", choices=PIPELINES)
+    parser.add_argument("model", choices=ENCODERS)
     parser.add_argument("--size", help="plan for this size, in place of Q4_K_M")
     parser.add_argument("--cap", type=int, default=24, help="in GiB")
     parser.add_argument("--steps", type=int, default=50)

@@ -91,7 +91,7 @@ class Stored:
         shape = (len(index), *self.shape[1:])
         whole, is_run = self.extent_of, len(index) > 0 and bool((index.diff() == 1).all())
         extent_of = (lambda row: whole(int(index[0]) + row)) if whole and is_run else None
-        # Once rows are split or moved, the padding is no longer at their end.
+        # Padding rows are last only if all rows are kept in their order.
         padded_to = self.padded_to if is_run and len(index) == self.rows else (1, self.padded_to[1])
         rows = selecting(self.read_rows)
         return replace(self, shape=shape, read_rows=rows, read_scales=scales, extent_of=extent_of, padded_to=padded_to)

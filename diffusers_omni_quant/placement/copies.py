@@ -49,7 +49,7 @@ class Copy:
     """All of them as one run of bytes, laid out by `offsets_of`, if they are that."""
 
     def before_use(self) -> None:
-        """Raises if the copy can no longer be trusted."""
+        """Raises if the copy's source has changed."""
 
     def after_use(self) -> None:
         """Lets go of pages that a file can supply again."""
