@@ -12,6 +12,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ..kernels.panel import round_panel
 from .fitting import Grid, inverse
 
 _PANEL = 64  # Columns that take the errors before them in one matrix product.
@@ -43,11 +44,7 @@ class Feedback:
             groups = chosen // (columns // len(steps))
             step, values = steps[groups].contiguous(), (weight.T[chosen] - origins[groups]).float().contiguous()
             aims = torch.addmm(values, self._carry[:start, panel].T, errors[:start])
-            carries = self._carry[panel, panel].triu(1)  # So that the columns which are done stay as they are.
-            for aim, value, size, factor, error, carry in zip(
-                aims, values, step, inverse(step), errors[panel], carries, strict=True
-            ):
-                torch.addcmul(value, aim.mul_(factor).round_().clamp_(low, high), size, value=-1, out=error)
-                aims.addr_(carry, error)
-            codes[chosen] = aims.to(torch.int8)
+            codes[chosen], errors[panel] = round_panel(
+                aims, values, step, inverse(step), self._carry[panel, panel], low, high
+            )
         return codes.T

@@ -12,6 +12,7 @@ from diffusers_omni_quant.kernels import (
     fp8_decode,
     int8_decode,
     norm,
+    panel,
     residual,
     rope,
     row_rope,
@@ -44,7 +45,7 @@ ROW_KERNELS = pytest.mark.parametrize("kernel", [activate.activate_kernel, norm.
 
 def build(kernel, arch, rotation=1, tile=None, options=None, **types):
     known = CONSTANTS | HEADS | SWITCHES | {"ROTATION": rotation, "QUERIES": attention.QUERIES, "KEYS": attention.KEYS}
-    known |= dict(zip(("ROWS", "COLUMNS", "STEP"), tile.shape, strict=True)) if tile else {}
+    known |= dict(zip(("ROWS", "COLUMNS", "STEP"), tile.shape, strict=True)) if tile else {"COLUMNS": 64}
     signature = {
         name: "i32" if name.endswith(NUMBERS) else (TYPES | types).get(name, "*bf16")
         for name in kernel.arg_names
@@ -110,6 +111,13 @@ def test_the_tma_product_fits_hopper():
     compiled = build(scaled_gemm.tma_kernel, 90, tile=scaled_gemm.TMA_TILE, **types)
     assert "cp.async.bulk.tensor" in compiled.asm["ptx"] and "wgmma" in compiled.asm["ptx"]
     assert compiled.metadata.shared <= 227 * 1024
+
+
+@pytest.mark.parametrize("arch", [80, 120])
+def test_rounding_a_panel_fits_a_consumer_card(arch):
+    types = dict.fromkeys(("errors", "aims", "values", "steps", "inverse_steps", "carries"), "*fp32")
+    compiled = build(panel.panel_kernel, arch, options={"num_warps": 1}, low="fp32", high="fp32", **types)
+    assert compiled.metadata.shared <= CONSUMER_SHARED_MEMORY
 
 
 def build_attention(kernel, arch, **options):

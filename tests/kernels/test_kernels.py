@@ -11,6 +11,7 @@ from transformers.models.mistral.modeling_mistral import apply_rotary_pos_emb
 from diffusers_omni_quant.kernels.activate import activate, quantize_tokens
 from diffusers_omni_quant.kernels.fp8_decode import fp8_decode
 from diffusers_omni_quant.kernels.norm import norm_modulate
+from diffusers_omni_quant.kernels.panel import round_panel
 from diffusers_omni_quant.kernels.residual import gated_residual
 from diffusers_omni_quant.kernels.rope import norm_rope
 from diffusers_omni_quant.kernels.row_rope import row_rope
@@ -275,3 +276,14 @@ def test_offsets_past_two_to_the_31(device):
         whole, end = (out if isinstance(out, torch.Tensor) else out[0] for out in (whole, end))
         assert relative_error(whole[:, -4:].float(), end.float()) < 0.01
         del whole
+
+
+@pytest.mark.parametrize(("columns", "rows", "low", "high"), [(64, 70, 0, 15), (32, 1, -128, 127)])
+def test_a_panel_s_columns_aim_at_the_errors_before_them(implementation, device, columns, rows, low, high):
+    values, carries = torch.randn(columns, rows, device=device), torch.randn(columns, columns, device=device).T / 8
+    steps = (torch.rand_like(values) + 1) / high
+    aims = values + torch.randn_like(values) * steps
+    codes, errors = implementation(round_panel)(aims, values, steps, 1 / steps, carries, low, high)
+    assert torch.allclose(errors.double(), values.double() - codes * steps.double(), atol=1e-6)
+    ideal = ((aims + carries.double().triu(1).T @ errors.double()) / steps).clamp(low, high)
+    assert codes.dtype == torch.int8 and (codes - ideal).abs().max() < 0.501
