@@ -12,6 +12,7 @@ from tqdm.auto import tqdm
 
 from ..checkpoints.stored import Stored, in_memory
 from ..errors import InputError
+from ..loading.host_memory import to_host
 from ..planning.blueprint import Blueprint
 from ..planning.configs import GGUFConfig
 from ..planning.plan import LayerPlan
@@ -58,7 +59,7 @@ class Calibration:
             layer = self.plan.layers[name]
             assert layer.format is not None
             packed, note = calibrated(weight, layer.format, moments)
-            weights[name] = Stored(layer.format, self._shapes[name], in_memory(packed.cpu()).read_rows)
+            weights[name] = Stored(layer.format, self._shapes[name], in_memory(to_host(packed)).read_rows)
             self.plan.layers[name] = replace(layer, note="; ".join(filter(None, (layer.note, note or "calibrated"))))
         return weights
 

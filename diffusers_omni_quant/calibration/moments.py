@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from ..loading.host_memory import to_host
 from .calls import Calls
 
 _MOST_TOKENS = 4096  # Of one call. A video has many more, which add cost and little knowledge.
@@ -69,7 +70,7 @@ def _gather(calls: Calls, names: Sequence[str], following: Sequence[str], device
             with contextlib.suppress(_AllSeenError):
                 calls.replay(index)
     for each in moments.values():  # Rounding needs the room.
-        each.total = each.total.cpu()
+        each.total = to_host(each.total)
     return dict(zip(names, moments.values(), strict=True))
 
 

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import ctypes
 import math
-import sys
 from collections.abc import Callable, Sequence
 
 import torch
@@ -13,17 +11,10 @@ from ..checkpoints.stored import Stored
 from ..errors import InputError
 from ..formats import FORMATS, Payload
 from ..kernels.rows import UNQUANTIZED, RowCode
+from .host_memory import return_freed_memory
 
 # Weights per step, which bounds the temporaries of a load. A GPU wants few launches.
 _CPU_STEP, _GPU_STEP = 2**17, 2**24
-
-# glibc keeps the holes that freed temporaries leave between small payloads, which can double a load's memory.
-_MALLOC_TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
-
-
-def return_freed_memory() -> None:
-    if _MALLOC_TRIM is not None:
-        _MALLOC_TRIM(0)
 
 
 def work_device() -> torch.device:

@@ -13,6 +13,7 @@ import psutil
 import torch
 
 from ..errors import InputError
+from ..private import private
 from ..sizes import parse_size
 
 MaxMemory = Mapping[int | str, int | str]
@@ -65,6 +66,10 @@ class Card:
         with torch.cuda.stream(self._stream):
             return torch.empty_like(tensor, device=self.device)
 
+    def into_gaps(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A copy on the caller's stream. Only that stream can use the gaps in its segments."""
+        return tensor.to(self.device)
+
     def upload(self, pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> Any:
         """Copy each source to its target, after the work that is queued so far, which may still read the targets."""
         self._stream.wait_stream(torch.cuda.current_stream(self.device))
@@ -78,6 +83,11 @@ class Card:
 
     def release_cache(self) -> None:
         torch.cuda.empty_cache()
+
+    def release_workspaces(self) -> None:
+        """cuBLAS's, which it takes from any gap on first use, and takes again when it needs them."""
+        if clear := private(torch._C, "_cuda_clearCublasWorkspaces", "freeing a loader's allocation"):
+            clear()
 
     def pin(self, memory: torch.Tensor) -> bool:
         """`pin_memory` would round each allocation up to a power of two."""

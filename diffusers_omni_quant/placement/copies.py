@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 from ..errors import InputError
+from ..loading.host_memory import to_host
 from ..sources.file import Extent
 from .card import Card
 from .layout import aligned
@@ -66,10 +67,11 @@ class InMemory(Copy):
         private = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
         buffer = mmap.mmap(-1, max(offsets_of(tensors)[-1], 1), **private)
         _advise(buffer, "MADV_HUGEPAGE")  # Filling and pinning both cost by the page.
+        memory = torch.frombuffer(buffer, dtype=torch.uint8)
+        memory[:: mmap.PAGESIZE] = 0  # The driver would take these page faults one by one, and hold up other threads.
+        if card.pin(memory):
+            weakref.finalize(self, card.unpin, memory).atexit = False
         self._fill(buffer, tensors)
-        assert self.whole is not None
-        if card.pin(self.whole):
-            weakref.finalize(self, card.unpin, self.whole).atexit = False
 
 
 class InFolder(Copy):
@@ -97,7 +99,7 @@ class InFile(Copy):
         self._extents = [extent for extent in extents if extent is not None]
         self.before_use()
         self.tensors = [
-            tensor.detach().cpu() if extent is None else self._map(tensor, extent)
+            to_host(tensor.detach()) if extent is None else self._map(tensor, extent)
             for tensor, extent in zip(tensors, extents, strict=True)
         ]
 

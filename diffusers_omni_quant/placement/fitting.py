@@ -24,7 +24,6 @@ _ATTRIBUTE = "_omni_quant_placement"
 # `nn.Module` calls this in place of its hooks and forward if it is set. That puts ours outside what `compile` traces.
 _CALL = "_compiled_call_impl"
 _VAE_METHODS = ("encode", "decode")
-_MOST_STRANDED = 0.03  # Of the limit. It counts against the limit, and the ring and arriving weights cannot use it.
 
 
 @dataclass
@@ -155,7 +154,7 @@ def place(
     before = limits.card.allocated()
     homes.settle(models)
     limits.card.release_cache()
-    if limits.card.allocated() < before and limits.card.stranded() > _MOST_STRANDED * limits.gpu:
+    if limits.card.allocated() < before:
         homes.repack()
     if homes.is_whole:
         for model in models.values():  # For what is no parameter, such as a fused adapter.

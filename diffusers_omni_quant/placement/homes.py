@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -10,7 +11,8 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from ..loading.payload import return_freed_memory
+from ..loading.host_memory import return_freed_memory, to_host
+from ..sizes import size_text
 from .activations import Appetite
 from .budget import Home, Layouts, assign_homes, fits_whole
 from .card import Limits
@@ -22,6 +24,8 @@ Key = tuple[str, str]  # A model's name and a part's path.
 Held = Sequence[tuple[nn.Module, torch.Tensor]]
 
 _COPYING_THREADS = 8  # Filling fresh memory is bound by page faults, which threads take side by side.
+_MOST_STRANDED = 0.03  # Of the limit. It counts against the limit, and the ring and arriving weights cannot use it.
+_LARGE_LOSS = 0.1
 
 
 def layout_of(name: str, model: nn.Module, will_be_mapped: bool = False) -> Layout:
@@ -95,15 +99,24 @@ class Homes:
         return bool(changed)
 
     def repack(self) -> None:
-        """The hosts load a model into one large allocation, none of which is freed while a weight stays in it."""
+        """The hosts load a model into one large allocation, none of which is freed while anything stays in it."""
+        if self.card.stranded() <= _MOST_STRANDED * self.limits.gpu:
+            return
         staying = [unit for unit in self.units.values() if unit.is_resident]
         with torch.inference_mode(False):
             for unit in staying:
-                unit.point_at([tensor.data.to("cpu", copy=True) for tensor in unit.tensors])
-        self.card.release_cache()
-        for unit in staying:
-            self._move_in(unit, Home.GPU)
+                unit.point_at([to_host(tensor.data) for tensor in unit.tensors])
+            self.card.release_workspaces()
+            self.card.release_cache()
+            for unit in staying:
+                unit.point_at([self.card.into_gaps(tensor.data) for tensor in unit.tensors])
         return_freed_memory()
+        if (stranded := self.card.stranded()) > _LARGE_LOSS * self.limits.gpu:
+            warnings.warn(
+                f"{size_text(stranded)} of GPU memory cannot hold weights, since torch keeps it around other tensors. "
+                "Delete those, or load the pipeline with device_map='auto' and this max_memory.",
+                stacklevel=2,
+            )
 
     def _replace(self, key: Key, held: Held) -> None:
         unit = Unit(held, self.card)

@@ -53,7 +53,12 @@ class CountingCard(Card):
             raise torch.OutOfMemoryError("simulated")
 
     def empty_like(self, tensor):
-        made = self._allocate(tensor)
+        return self._counted(self._allocate(tensor))
+
+    def into_gaps(self, tensor):
+        return self._counted(tensor.to(self.device, copy=True))
+
+    def _counted(self, made):
         with self._lock:
             self._storages[StorageWeakRef(made.untyped_storage())] = made.nbytes
         self.demand(0)
@@ -108,6 +113,8 @@ class SimulatedCard(CountingCard):
 
     def release_cache(self):
         pass
+
+    release_workspaces = release_cache
 
 
 def _address(tensor):

@@ -87,6 +87,16 @@ def test_weights_that_stay_do_not_hold_the_memory_of_those_that_left(card, devic
     assert_same(resident, pipeline)
 
 
+def test_memory_that_another_tensor_holds_is_warned_of(card, device):
+    resident, pipeline = load().to(device), load(device_map="auto")
+    other = card.empty_like(torch.empty(1))
+    card.join_allocations()
+    with pytest.warns(UserWarning, match="keeps it around other tensors"):
+        fit(pipeline, {0: tight(resident)[0] + card.allocated() // 2})
+    assert card.holds(other)
+    assert_same(resident, pipeline)
+
+
 def test_adapters_after_placement(pair):
     resident, pipeline = pair
     seen = [assert_same(*pair)]

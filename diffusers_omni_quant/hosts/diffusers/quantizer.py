@@ -11,6 +11,7 @@ from diffusers.quantizers import DiffusersQuantizer
 from diffusers.utils import logging
 
 from ...loading.applying import Supplier
+from ...loading.host_memory import to_host
 from ...planning.configs import BaseConfig
 from ..quantizer import SharedQuantizer
 from .models import blueprint_of
@@ -25,7 +26,7 @@ class _LazyStateDict(Mapping[str, torch.Tensor]):
         if not self.to_cpu:
             return tensor
         # diffusers copies with non_blocking=True, which off a GPU would pin the memory and not wait.
-        tensor, (owner, _, last) = tensor.cpu(), name.rpartition(".")
+        tensor, (owner, _, last) = to_host(tensor), name.rpartition(".")
         # It also writes the buffers of a module on "disk" there, and then expects them in memory.
         if last in dict((module := self.model.get_submodule(owner)).named_buffers(recurse=False)):
             setattr(module, last, tensor)
