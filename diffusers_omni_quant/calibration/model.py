@@ -10,6 +10,7 @@ from dataclasses import replace
 import torch
 from tqdm.auto import tqdm
 
+from .. import ggml
 from ..checkpoints.stored import Stored, in_memory
 from ..errors import InputError
 from ..loading.host_memory import to_host
@@ -34,6 +35,11 @@ class Calibration:
         self.plan, self._model = plan_online(self.config, blueprint, {}), blueprint.name
         self._shapes = {n: blueprint.shapes[f"{n}.weight"] for n, layer in self.plan.layers.items() if layer.format}
         self._budget = None if size is None else Budget(blueprint, list(self._shapes), size)
+        self.moments_size = sum(4 * columns**2 for _, columns in self._shapes.values())
+        self.result_size = size or sum(
+            rows * ggml.row_bytes(str(self.plan.layers[name].format), columns)
+            for name, (rows, columns) in self._shapes.items()
+        )
 
     @property
     def least_workspace(self) -> int:

@@ -78,7 +78,7 @@ def calibrate(
         # At half the size and nearly twice the speed, such a model has activations within a few percent of BF16's.
         stand_ins = dict.fromkeys(subjects, GGUFConfig(quant_type="Q8_0", compute="int8"))
         pipe = load_pipeline(model, stand_ins, dtype=dtype, device=best_device(), offload_folder=tempfile.gettempdir())
-    with _workspace(pipe, max(each.least_workspace for each, _ in subjects.values())) as workspace:
+    with _workspace(pipe, [calibration for calibration, _ in subjects.values()]) as workspace:
         calls = _sample(pipe, subjects, prompts, seed, call)
         results = {name: each.run(calls[name], read, workspace) for name, (each, read) in subjects.items()}
         for name, (calibration, _) in subjects.items():  # Only now, so that a failure leaves the pipeline as it was.
@@ -130,21 +130,26 @@ def _loaded_subjects(pipe: Any, quant_type: str | None, size: int | None) -> Sub
 
 
 @contextlib.contextmanager
-def _workspace(pipe: Any, needed: int) -> Iterator[Workspace]:
+def _workspace(pipe: Any, calibrations: Sequence[Calibration]) -> Iterator[Workspace]:
     """Meanwhile the pipeline has half of the GPU, and the moments have the other. Then it is placed anew."""
     models = models_of(pipe)
     state = placement_of(models.values())
     max_memory = None if state is None else state.max_memory
-    limits = limits_for(models, max_memory)
-    if limits.card is not None and needed <= (half := limits.gpu // 2):
+    limits, needed = limits_for(models, max_memory), max(each.least_workspace for each in calibrations)
+    half = limits.gpu // 2
+    if limits.card is not None and needed <= half:
         workspace = Workspace(limits.card.device, half - half // 8)  # The rest is for a layer's inputs in float32.
-        fit(pipe, {limits.card.device.index or 0: half, "cpu": limits.host})
-        leave_room(models, half)
+        gpu, host = half, 0
     else:
-        workspace = Workspace(torch.device("cpu"), limits.host // 4)
-        fit(pipe, max_memory)
+        workspace, gpu, host = Workspace(torch.device("cpu"), limits.host // 4), limits.gpu, needed
         if limits.card is not None:
             warnings.warn(f"Rounding on the CPU, which is slow: a GPU needs {size_text(2 * needed)}.", stacklevel=4)
+    # The results and one batch of moments wait in host memory, so the weights cannot have all of it.
+    host += min(workspace.size, max(each.moments_size for each in calibrations))
+    host += sum(each.result_size for each in calibrations)
+    index = 0 if limits.card is None else limits.card.device.index or 0
+    fit(pipe, {index: gpu, "cpu": min(limits.host, max(limits_for(models, None).host - host, 0))})
+    leave_room(models, limits.gpu - gpu)
     try:
         yield workspace
     finally:

@@ -142,7 +142,9 @@ def take_limits(max_memory: MaxMemory | None, held: Iterable[torch.Tensor] = ())
     """What is given, or else what is free. The pipeline's own tensors, `held`, count as free. It uses one GPU."""
     (gpus, host), held = parse_limits(max_memory), list(held)
     if host is None:
-        in_memory = sum(tensor.nbytes for tensor in held if tensor.is_cpu)
+        # Weights that are mapped from a file count as available already.
+        process = psutil.Process().memory_info()
+        in_memory = min(sum(t.nbytes for t in held if t.is_cpu), process.rss - getattr(process, "shared", 0))
         host = max(psutil.virtual_memory().available - _PROCESS_MARGIN, 0) + in_memory
     index = max(gpus, key=gpus.__getitem__, default=None)
     if (card := find_card(index)) is None:

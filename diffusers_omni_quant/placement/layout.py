@@ -108,7 +108,7 @@ def is_in_file(owner: nn.Module, tensor: torch.Tensor) -> bool:
     """Packed bytes that a file holds as they are, or a tensor that a host library has mapped from its checkpoint."""
     if isinstance(owner, PackedWeight) and tensor is owner.qweight and owner.origin is not None:
         return True
-    return tensor.is_cpu and not tensor.untyped_storage().resizable()
+    return tensor.is_cpu and not tensor.untyped_storage().resizable() and not tensor.is_pinned()
 
 
 def parts_of(name: str, model: nn.Module, role: Role, will_be_mapped: bool = False) -> tuple[Part, ...]:

@@ -6,12 +6,13 @@ import json
 import logging
 
 import diffusers
+import psutil
 import pytest
 import torch
 
 from diffusers_omni_quant import GGUFConfig, export_gguf, fit, miniature, pipeline_config, report
 from diffusers_omni_quant.placement.budget import Home, assign_homes
-from diffusers_omni_quant.placement.card import Limits
+from diffusers_omni_quant.placement.card import Limits, take_limits
 from diffusers_omni_quant.placement.fitting import placed
 from diffusers_omni_quant.preview import foresee_pipeline
 from tests.compatibility.subjects import draw, lora_weights, prefixed
@@ -266,6 +267,20 @@ def test_too_little_host_memory_is_named_before_any_read_and_a_folder_helps(devi
         load(device_map="auto", max_memory=limits)
     assert_same(resident, load(device_map="auto", max_memory=limits, offload_folder=tmp_path / "new"))
     assert not list((tmp_path / "new").iterdir())
+
+
+def test_mapped_weights_do_not_count_twice_as_free_host_memory(tmp_path):
+    with (tmp_path / "sparse").open("wb") as file:
+        file.truncate(2**28)
+    mapped = torch.from_file(str(tmp_path / "sparse"), shared=True, size=2**28, dtype=torch.uint8)
+    assert take_limits(None, [mapped] * 2**13).host < psutil.virtual_memory().total
+
+
+@pytest.mark.gpu
+def test_a_second_fit_does_not_take_pinned_weights_for_a_file_s(pair):
+    with pytest.raises(ValueError, match=r"host memory.*offload_folder"):
+        fit(pair[1], tight(pair[0]) | {"cpu": 0})
+    assert_same(*pair)
 
 
 def test_weights_are_read_from_their_file_until_it_changes(card, device, tmp_path):

@@ -1,9 +1,12 @@
 """`calibrate` and `compare` on a card that the pipeline does not fit."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 from diffusers_omni_quant import calibrate, compare, fit, miniature
+from diffusers_omni_quant.hosts.models import models_of
 from diffusers_omni_quant.layers import packed_layers
 from tests.compatibility.subjects import draw
 from tests.quality.support import QUICK
@@ -25,6 +28,19 @@ def test_calibration_streams_and_gives_the_resident_bytes(card, monkeypatch):
     card.free, card.peak = limit + card.allocated(), 0
     assert calibrated_bytes(pipeline) == expected
     assert card.peak <= card.free
+
+
+def test_calibration_keeps_host_memory_for_its_results_and_moments(monkeypatch):
+    free, allowed, pipeline = 2**30, [], load(None)
+    weights = sum(tensor.nbytes for model in models_of(pipeline).values() for tensor in model.state_dict().values())
+    monkeypatch.setattr("diffusers_omni_quant.placement.card._PROCESS_MARGIN", 0)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=free))
+    monkeypatch.setattr(
+        "diffusers_omni_quant.calibration.pipeline.fit", lambda *call: allowed.append(fit(*call) and call[1])
+    )
+    results = sum(map(len, calibrated_bytes(pipeline)))
+    moments = sum(4 * layer.in_features**2 for layer in packed_layers(pipeline.transformer).values())
+    assert allowed[0]["cpu"] == pytest.approx(free + weights - results - moments, abs=2**14)
 
 
 def test_a_card_with_no_room_for_the_moments_says_so(device):
