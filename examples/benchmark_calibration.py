@@ -1,9 +1,10 @@
 """Times `calibrate` on FLUX.2-dev under a cap on GPU memory, on a CUDA GPU, with random weights.
 
-    python examples/benchmark_calibration.py dev-eighth --cap 24 --steps 4 --work /tmp/benchmark
+    python examples/benchmark_calibration.py dev --cap 24 --steps 1 --work /tmp/benchmark
 
-dev-eighth has an eighth of the blocks of both models. Running the prompts grows with the depth and the steps, and
-rounding with the depth. The calls that gather moments, and that measure layers for a size, grow with its square.
+Running the prompts grows with the steps, and so does gathering moments, up to four steps. dev-eighth has an eighth of
+the blocks of both models. The calls that gather moments, and that measure layers for a size, grow with the square of
+the depth, and the rest with the depth.
 """
 
 import argparse
