@@ -10,7 +10,6 @@ from dataclasses import replace
 import torch
 from tqdm.auto import tqdm
 
-from .. import ggml
 from ..checkpoints.stored import Stored, in_memory
 from ..errors import InputError
 from ..loading.host_memory import to_host
@@ -36,10 +35,7 @@ class Calibration:
         self._shapes = {n: blueprint.shapes[f"{n}.weight"] for n, layer in self.plan.layers.items() if layer.format}
         self._budget = None if size is None else Budget(blueprint, list(self._shapes), size)
         self.moments_size = sum(4 * columns**2 for _, columns in self._shapes.values())
-        self.result_size = size or sum(
-            rows * ggml.row_bytes(str(self.plan.layers[name].format), columns)
-            for name, (rows, columns) in self._shapes.items()
-        )
+        self.result_size = size or self.plan.packed_bytes(self._shapes)
 
     @property
     def least_workspace(self) -> int:

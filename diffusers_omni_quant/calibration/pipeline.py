@@ -139,16 +139,16 @@ def _workspace(pipe: Any, calibrations: Sequence[Calibration]) -> Iterator[Works
     half = limits.gpu // 2
     if limits.card is not None and needed <= half:
         workspace = Workspace(limits.card.device, half - half // 8)  # The rest is for a layer's inputs in float32.
-        gpu, host = half, 0
+        gpu, set_aside = half, 0
     else:
-        workspace, gpu, host = Workspace(torch.device("cpu"), limits.host // 4), limits.gpu, needed
+        workspace, gpu, set_aside = Workspace(torch.device("cpu"), limits.host // 4), limits.gpu, needed
         if limits.card is not None:
             warnings.warn(f"Rounding on the CPU, which is slow: a GPU needs {size_text(2 * needed)}.", stacklevel=4)
     # The results and one batch of moments wait in host memory, so the weights cannot have all of it.
-    host += min(workspace.size, max(each.moments_size for each in calibrations))
-    host += sum(each.result_size for each in calibrations)
+    set_aside += min(workspace.size, max(each.moments_size for each in calibrations))
+    set_aside += sum(each.result_size for each in calibrations)
     index = 0 if limits.card is None else limits.card.device.index or 0
-    fit(pipe, {index: gpu, "cpu": min(limits.host, max(limits_for(models, None).host - host, 0))})
+    fit(pipe, {index: gpu, "cpu": min(limits.host, max(limits_for(models, None).host - set_aside, 0))})
     leave_room(models, limits.gpu - gpu)
     try:
         yield workspace

@@ -8,7 +8,6 @@ from collections.abc import Mapping
 
 from torch import nn
 
-from ..formats import FORMATS
 from ..placement.activations import Appetite
 from ..placement.card import Limits
 from ..placement.layout import role_of
@@ -42,14 +41,12 @@ def _bytes(model: nn.Module) -> int:
 
 def _size_under(config: BaseConfig, blueprint: Blueprint) -> int:
     try:
-        layers = plan_online(config, blueprint, {}).layers
+        plan = plan_online(config, blueprint, {})
     except NothingToQuantizeError:
-        layers = {}
-    shapes = {name: blueprint.shapes[f"{name}.weight"] for name, layer in layers.items() if layer.format}
-    packed = sum(
-        rows * FORMATS[layers[name].format or ""].row_bytes(columns) for name, (rows, columns) in shapes.items()
-    )
-    return _bytes(blueprint.model) + packed - sum(map(math.prod, shapes.values())) * blueprint.dtype.itemsize
+        return _bytes(blueprint.model)
+    shapes = {name: blueprint.shapes[f"{name}.weight"] for name, layer in plan.layers.items() if layer.format}
+    dense = sum(map(math.prod, shapes.values())) * blueprint.dtype.itemsize
+    return _bytes(blueprint.model) + plan.packed_bytes(shapes) - dense
 
 
 def choose(

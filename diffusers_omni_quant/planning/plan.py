@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -33,6 +34,11 @@ class Plan:
     saved_digest: str | None = field(default=None, compare=False)
     error_shares: dict[str, float] = field(default_factory=dict)
     """For a model that was planned to a size, each layer's share of the output's squared error."""
+
+    def packed_bytes(self, shapes: Mapping[str, Sequence[int]]) -> int:
+        """Of the packed layers' rows, given each such layer's weight's shape."""
+        formats = {name: FORMATS[layer.format] for name, layer in self.layers.items() if layer.format}
+        return sum(rows * formats[name].row_bytes(columns) for name, (rows, columns) in shapes.items())
 
     def digest(self) -> str:
         """Some formats have rows of one size, as Q4_0 and Q4_K do, so an edited plan can fit the weights."""
