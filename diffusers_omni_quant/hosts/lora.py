@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import copy
+import importlib.util
 from collections.abc import Callable
 from typing import Any
 
 import torch
+import transformers
 from accelerate.utils import align_module_device
 
 from ..errors import InputError
 from ..layers import LowRank, QuantizedLinear, packed_layers
 from ..layers.joined import JoinedLinear
 from ..placement.fitting import placed
+from ..private import private
+from .wrapping import wrap
 
 
 def packed_parts(lora: Any) -> list[QuantizedLinear]:
@@ -91,3 +95,24 @@ def load_or_undo(original: Callable[..., Any], model: Any, /, *args: Any, **kwar
         if not configs:
             del model.peft_config
         raise
+
+
+def _on_quantized_layers(replacement: Callable[..., None]) -> Callable[..., Any]:
+    def method(original: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        chosen = replacement if packed_parts(layer) else original
+        return chosen(layer, *args, **kwargs)
+
+    return method
+
+
+def install() -> None:
+    wrap(
+        private("diffusers.loaders", "PeftAdapterMixin", "undoing a failed adapter load"),
+        "load_lora_adapter",
+        load_or_undo,
+    )
+    wrap(transformers.PreTrainedModel, "load_adapter", load_or_undo)
+    if importlib.util.find_spec("peft") is not None:
+        lora_layer = private("peft.tuners.lora", "Linear", "fusing adapters")
+        wrap(lora_layer, "merge", _on_quantized_layers(merge))
+        wrap(lora_layer, "unmerge", _on_quantized_layers(unmerge))

@@ -1,4 +1,4 @@
-"""Registers the backends, and holds every wrapper that this package puts around a host's method.
+"""Registers the backends, and wraps the hosts' methods.
 
 Each wrapper passes a call that involves none of our configs or layers through untouched.
 """
@@ -6,8 +6,6 @@ Each wrapper passes a call that involves none of our configs or layers through u
 from __future__ import annotations
 
 import functools
-import importlib.util
-import inspect
 import re
 from collections.abc import Callable
 from typing import Any
@@ -28,25 +26,9 @@ from .diffusers.quantizer import OmniDiffusersQuantizer
 from .models import quantized_models
 from .transformers import models as transformers_models
 from .transformers.quantizer import OmniTransformersQuantizer
+from .wrapping import wrap
 
 _PLACEMENT_ARGUMENTS = ["device_map", "max_memory", "offload_folder"]
-
-
-def _wrap(owner: Any, name: str, wrapper: Callable[..., Any], feature: str = "") -> None:
-    """Replace a method with `wrapper(original, self_or_class, ...)`. A second import replaces the first one's."""
-    if owner is None or private(owner, name, feature or f"its support for {name}") is None:
-        return
-    member = inspect.getattr_static(owner, name)
-    function: Any = member.fget if isinstance(member, property) else getattr(member, "__func__", member)
-    original = function.original if vars(function).get("wrapped_by") is function else function
-
-    @functools.wraps(original)
-    def method(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(original, *args, **kwargs)
-
-    # Someone else's `functools.wraps` copies these attributes, so the mark is the function itself.
-    method.__dict__.update(original=original, wrapped_by=method)
-    setattr(owner, name, type(member)(method) if isinstance(member, classmethod | property) else method)
 
 
 def _loading_with(load: Callable[..., Any]) -> Callable[..., Any]:
@@ -137,14 +119,6 @@ def _enable_parallelism(original: Callable[..., Any], model: Any, /, *, config: 
     return original(model, config=config, **kwargs)
 
 
-def _on_quantized_layers(replacement: Callable[..., None]) -> Callable[..., Any]:
-    def method(original: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: Any) -> Any:
-        chosen = replacement if lora.packed_parts(layer) else original
-        return chosen(layer, *args, **kwargs)
-
-    return method
-
-
 def install() -> None:
     """What has to be in place before a load, and so at import."""
     for registry, quantizer in (
@@ -154,41 +128,31 @@ def install() -> None:
         registry.AUTO_QUANTIZER_MAPPING.update(dict.fromkeys(CONFIGS, quantizer))
         registry.AUTO_QUANTIZATION_CONFIG_MAPPING.update(CONFIGS)
 
-    _wrap(diffusers.ModelMixin, "from_pretrained", _loading_with(diffusers_models.load))
-    _wrap(transformers.PreTrainedModel, "from_pretrained", _loading_with(transformers_models.load))
-    _wrap(diffusers.DiffusionPipeline, "from_pretrained", _load_pipeline)
+    wrap(diffusers.ModelMixin, "from_pretrained", _loading_with(diffusers_models.load))
+    wrap(transformers.PreTrainedModel, "from_pretrained", _loading_with(transformers_models.load))
+    wrap(diffusers.DiffusionPipeline, "from_pretrained", _load_pipeline)
     for mixin in ("FromOriginalModelMixin", "FromSingleFileMixin"):
-        _wrap(private("diffusers.loaders", mixin, "from_single_file"), "from_single_file", _from_single_file)
+        wrap(private("diffusers.loaders", mixin, "from_single_file"), "from_single_file", _from_single_file)
     modular_pipeline = private(diffusers, "ModularPipeline", "modular pipelines")
-    _wrap(modular_pipeline, "from_pretrained", _keep_for_load_components)
-    _wrap(modular_pipeline, "load_components", _load_components)
+    wrap(modular_pipeline, "from_pretrained", _keep_for_load_components)
+    wrap(modular_pipeline, "load_components", _load_components)
 
 
 @functools.cache
 def install_for_models() -> None:
     """What only a quantized model needs, and so can wait for the first one."""
-    _wrap(diffusers.ModelMixin, "compile_repeated_blocks", _compile_repeated_blocks)
-    _wrap(diffusers.ModelMixin, "enable_parallelism", _enable_parallelism)
-    for owner in (diffusers.ModelMixin, transformers.PreTrainedModel, diffusers.DiffusionPipeline):
-        _wrap(owner, "save_pretrained", saving.save_pretrained)
+    wrap(diffusers.ModelMixin, "compile_repeated_blocks", _compile_repeated_blocks)
+    wrap(diffusers.ModelMixin, "enable_parallelism", _enable_parallelism)
+    saving.install()
+    lora.install()
     for owner in (diffusers.ModelMixin, transformers.PreTrainedModel):
-        _wrap(owner, "num_parameters", calls.num_parameters)
-    _wrap(
-        private("diffusers.loaders", "PeftAdapterMixin", "undoing a failed adapter load"),
-        "load_lora_adapter",
-        lora.load_or_undo,
-    )
-    _wrap(transformers.PreTrainedModel, "load_adapter", lora.load_or_undo)
+        wrap(owner, "num_parameters", calls.num_parameters)
     for name in (name for name in dir(diffusers) if re.search("ControlNet.*(Model|Adapter)|UNetMotionModel", name)):
         for method in vars(getattr(diffusers, name)).keys() & {"from_transformer", "from_unet", "from_unet2d"}:
-            _wrap(getattr(diffusers, name), method, calls.from_model)
+            wrap(getattr(diffusers, name), method, calls.from_model)
     # Private, but every route to streamed offload passes it, such as the one after a LoRA is loaded.
     group_offloading = private("diffusers.hooks", "group_offloading", offloading.FEATURE)
-    _wrap(group_offloading, "_apply_lazy_group_offloading_hook", _hook_streamed_model, offloading.FEATURE)
-    if importlib.util.find_spec("peft") is not None:
-        lora_layer = private("peft.tuners.lora", "Linear", "fusing adapters")
-        _wrap(lora_layer, "merge", _on_quantized_layers(lora.merge))
-        _wrap(lora_layer, "unmerge", _on_quantized_layers(lora.unmerge))
+    wrap(group_offloading, "_apply_lazy_group_offloading_hook", _hook_streamed_model, offloading.FEATURE)
 
 
 @functools.cache
@@ -196,18 +160,18 @@ def install_for_placement() -> None:
     """What only a placed pipeline needs."""
     install_for_models()
     for owner in (diffusers.ModelMixin, transformers.PreTrainedModel):
-        _wrap(owner, "device", placing.device)
-        _wrap(owner, "_apply", placing.apply)
-        _wrap(owner, "load_state_dict", placing.changing_weights)
+        wrap(owner, "device", placing.device)
+        wrap(owner, "_apply", placing.apply)
+        wrap(owner, "load_state_dict", placing.changing_weights)
     for owner in (diffusers.ModelMixin, diffusers.DiffusionPipeline):
-        _wrap(owner, "enable_group_offload", placing.undoing_first)
+        wrap(owner, "enable_group_offload", placing.undoing_first)
     for method in ("enable_model_cpu_offload", "enable_sequential_cpu_offload"):
-        _wrap(diffusers.DiffusionPipeline, method, placing.undoing_first)
-    _wrap(diffusers.DiffusionPipeline, "from_pipe", placing.from_pipe)
+        wrap(diffusers.DiffusionPipeline, method, placing.undoing_first)
+    wrap(diffusers.DiffusionPipeline, "from_pipe", placing.from_pipe)
     feature = "fusing adapters into placed models"
     for owner in (
         private("diffusers.loaders.lora_base", "LoraBaseMixin", feature),
         private("diffusers.loaders", "PeftAdapterMixin", feature),
     ):
         for method in ("fuse_lora", "unfuse_lora"):
-            _wrap(owner, method, placing.changing_weights)
+            wrap(owner, method, placing.changing_weights)

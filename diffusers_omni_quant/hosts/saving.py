@@ -12,6 +12,8 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
+import diffusers
+import transformers
 from diffusers.configuration_utils import ConfigMixin, FrozenDict
 from safetensors import SafetensorError
 from torch import nn
@@ -20,6 +22,7 @@ from ..errors import InputError, printable
 from ..layers import Absent, packed_layers
 from ..staging import staged
 from .models import components_of, config_of, models_of, offload_groups, quantized_models
+from .wrapping import wrap
 
 _WEIGHTS = re.compile(
     r"(diffusion_pytorch_model|pytorch_model|model)(\.(?P<variant>[^.]+?))??(-\d{5}-of-\d{5})?\.(safetensors|bin)"
@@ -138,3 +141,8 @@ def _without_local_paths(saved: Any) -> Iterator[None]:
 
 def _is_local(name: Any) -> bool:
     return isinstance(name, str | Path) and bool(name) and (Path(name).is_absolute() or Path(name).exists())
+
+
+def install() -> None:
+    for owner in (diffusers.ModelMixin, transformers.PreTrainedModel, diffusers.DiffusionPipeline):
+        wrap(owner, "save_pretrained", save_pretrained)
