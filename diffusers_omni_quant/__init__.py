@@ -2,14 +2,14 @@
 
 from . import miniature
 from .calibration import calibrate
+from .comparison import compare
 from .export import export_gguf
 from .hosts import patches as _patches
-from .hosts.in_place import quantize
-from .hosts.placing import fit
+from .pipeline.in_place import quantize
+from .pipeline.placing import fit
 from .planning.configs import FP8Config, GGUFConfig, INT8Config
 from .planning.spec import pipeline_config
-from .quality import compare
-from .report import report
+from .reporting.report import report
 
 __all__ = [
     "FP8Config",

@@ -31,7 +31,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from starlette.exceptions import HTTPException
 
 from diffusers_omni_quant.cli import options as flags
-from diffusers_omni_quant.quality.pipelines import SEED_LIMIT, check_draws, checked_class, draw
+from diffusers_omni_quant.pipeline.opening import SEED_LIMIT, check_draws, checked_class, draw
 
 MAX_BODY_BYTES = 64 * 1024
 MAX_PROMPT_CHARACTERS = 4000

@@ -10,13 +10,13 @@ from dataclasses import replace
 import torch
 from tqdm.auto import tqdm
 
-from ..checkpoints.stored import Stored, in_memory
-from ..errors import InputError
-from ..loading.host_memory import to_host
+from ..common.cpu_memory import to_host
+from ..common.errors import InputError
 from ..planning.blueprint import Blueprint
 from ..planning.configs import GGUFConfig
 from ..planning.plan import LayerPlan
 from ..planning.planner import plan_online
+from ..weights.checkpoints.stored import Stored, in_memory
 from .calls import Calls
 from .moments import Moments, Workspace, moments_of
 from .rounding import calibrated

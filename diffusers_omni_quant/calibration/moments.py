@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from ..loading.host_memory import to_host
+from ..common.cpu_memory import to_host
 from .calls import Calls
 
 _MOST_TOKENS = 4096  # Of one call. A video has many more, which add cost and little knowledge.

@@ -14,21 +14,21 @@ import diffusers
 import torch
 from tqdm.auto import tqdm
 
-from ..errors import InputError
-from ..hosts.components import build, model_classes
+from ..common.errors import InputError
+from ..common.sizes import parse_size, size_text
 from ..hosts.diffusers.models import blueprint_of
 from ..hosts.diffusers.pipelines import component_places
-from ..hosts.in_place import convert, dense_blueprint
 from ..hosts.models import is_pipeline, models_of
-from ..hosts.placing import fit
 from ..loading.load import Load
+from ..pipeline.calling import accepted_by, check_call
+from ..pipeline.components import build, model_classes
+from ..pipeline.in_place import convert, dense_blueprint
+from ..pipeline.opening import SEED_LIMIT, call_pipeline, checked_class, load_pipeline
+from ..pipeline.placing import fit
 from ..placement.card import best_device
 from ..placement.fitting import leave_room, limits_for, placement_of, unplace
 from ..placement.layout import is_denoiser
 from ..planning.configs import GGUFConfig
-from ..quality.calling import accepted_by, check_call
-from ..quality.pipelines import SEED_LIMIT, call_pipeline, checked_class, load_pipeline
-from ..sizes import parse_size, size_text
 from .calls import Calls
 from .model import Calibration, Reader
 from .moments import Workspace

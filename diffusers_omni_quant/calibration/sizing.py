@@ -8,11 +8,11 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from .. import ggml
-from ..checkpoints.renaming import file_groups
-from ..errors import InputError
+from ..common.errors import InputError
+from ..common.sizes import size_text
 from ..ggml.writer import may_be_narrow
 from ..planning.blueprint import Blueprint
-from ..sizes import size_text
+from ..weights.checkpoints.renaming import file_groups
 
 _STEPS = 2**16  # Of size, in the search.
 _FILE_HEADER, _TENSOR_HEADER = 256, 112  # With padding, and room for a published name that is longer than the model's.

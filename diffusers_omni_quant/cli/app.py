@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import torch
 
-from ..errors import InputError
+from ..common.errors import InputError
 from ..placement.turns import CallTooLargeError
 from . import compare, demo, generate, inspect, quantize
 from .options import Parser

@@ -12,11 +12,11 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from typing import Any
 
-from ..errors import InputError
-from ..quality import compare
-from ..quality.comparison import DATA_FILE, SHEET_FILE, Comparison
-from ..quality.pipelines import OFFLOAD_MODES, checked_class
-from ..quality.prompts import read_prompts
+from ..common.errors import InputError
+from ..comparison import compare
+from ..comparison.prompts import read_prompts
+from ..comparison.result import DATA_FILE, SHEET_FILE, Comparison
+from ..pipeline.opening import OFFLOAD_MODES, checked_class
 from . import options as flags
 from .output import GATE_FAILED, SUCCESS, check_writable, complain, show
 

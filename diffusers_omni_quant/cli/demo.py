@@ -13,7 +13,7 @@ from diffusers.utils import logging as diffusers_logging
 from transformers.utils import logging as transformers_logging
 
 from .. import miniature
-from ..quality import compare
+from ..comparison import compare
 from . import options as flags
 from .compare import check_out, deliver
 from .output import SUCCESS

@@ -16,10 +16,10 @@ from typing import Any
 
 from diffusers.utils import encode_video
 
-from ..errors import InputError
-from ..quality.calling import accepted_by, makes_video
-from ..quality.pipelines import Film, checked_class, draw, film
-from ..report import report
+from ..common.errors import InputError
+from ..pipeline.calling import accepted_by, makes_video
+from ..pipeline.opening import Film, checked_class, draw, film
+from ..reporting.report import report
 from . import options as flags
 from .output import SUCCESS, check_writable, show
 

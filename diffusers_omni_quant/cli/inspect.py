@@ -13,14 +13,14 @@ from typing import Any
 
 from rich.text import Text
 
-from ..errors import InputError, printable
+from ..common.errors import InputError, printable
+from ..common.sizes import size_text
+from ..comparison.tables import Table
+from ..pipeline.opening import check_sources, device_name
 from ..placement.budget import Home, Layouts, assign_homes, host_bytes
 from ..placement.card import Limits, take_limits
 from ..planning.spec import Spec
-from ..preview import describe_file, foresee_pipeline
-from ..quality.pipelines import check_sources, device_name
-from ..quality.tables import Table
-from ..sizes import size_text
+from ..reporting.preview import describe_file, foresee_pipeline
 from . import options as flags
 from .output import SUCCESS, show
 

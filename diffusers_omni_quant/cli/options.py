@@ -11,12 +11,12 @@ from typing import Any, NoReturn
 import torch
 from diffusers import DiffusionPipeline
 
-from ..errors import InputError, printable
+from ..common.errors import InputError, printable
+from ..common.sizes import parse_size
+from ..comparison.metrics import SMALLEST_SIDE
+from ..pipeline.calling import read_picture
+from ..pipeline.opening import OFFLOAD_MODES, SEED_LIMIT, checked_device, load_pipeline, offloaded
 from ..planning.spec import Spec, as_config
-from ..quality.calling import read_picture
-from ..quality.metrics import SMALLEST_SIDE
-from ..quality.pipelines import OFFLOAD_MODES, SEED_LIMIT, checked_device, load_pipeline, offloaded
-from ..sizes import parse_size
 from .output import MISTAKE
 
 MODEL_HELP = "a pipeline's folder or Hub repository"

@@ -12,7 +12,7 @@ from typing import Any
 
 from rich.console import Console
 
-from ..errors import printable
+from ..common.errors import printable
 
 SUCCESS, MISTAKE, GATE_FAILED, INTERRUPTED = 0, 2, 3, 130  # Python's own 1 is left to mean a bug.
 

@@ -14,17 +14,17 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from .. import sources
 from ..calibration.pipeline import calibrate, saved_denoisers
-from ..errors import InputError
+from ..common.errors import InputError
+from ..common.sizes import size_text
+from ..common.staging import clear_abandoned
+from ..comparison.prompts import read_prompts
 from ..export import export_gguf, export_safetensors
 from ..hosts.saving import staging_saves
+from ..pipeline.opening import check_sources, checked_class, load_pipeline
 from ..planning.configs import FP8Config, GGUFConfig, INT8Config
 from ..planning.spec import Spec, pipeline_config
-from ..quality.pipelines import check_sources, checked_class, load_pipeline
-from ..quality.prompts import read_prompts
-from ..sizes import size_text
-from ..staging import clear_abandoned
+from ..weights import sources
 from . import options as flags
 from .output import SUCCESS, check_writable, show
 

@@ -13,20 +13,20 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..checkpoints.renaming import file_groups, in_file_order
-from ..checkpoints.stored import PLAIN_TYPES, Stored, in_memory, joined
-from ..errors import InputError
+from ..common.errors import InputError
+from ..common.staging import staged
 from ..formats import FORMATS
 from ..ggml.writer import check_vacant
-from ..hosts.in_place import dense_blueprint
 from ..kernels.rows import PEAKS, SMALLEST_PEAK, rounded
-from ..loading.payload import make_payload
+from ..pipeline.in_place import dense_blueprint
 from ..planning.blueprint import Blueprint
 from ..planning.configs import BaseConfig
 from ..planning.plan import LayerPlan, Plan
 from ..planning.planner import plan_online
 from ..products import DENSE
-from ..staging import staged
+from ..weights.checkpoints.renaming import file_groups, in_file_order
+from ..weights.checkpoints.stored import PLAIN_TYPES, Stored, in_memory, joined
+from ..weights.payload import make_payload
 from .opening import finite, open_source, plan_of, warn_of_second_transformer
 
 

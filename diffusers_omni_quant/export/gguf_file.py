@@ -12,17 +12,17 @@ import diffusers
 import torch
 
 from .. import ggml
-from ..checkpoints.renaming import file_groups, in_file_order
-from ..checkpoints.stored import PLAIN_TYPES, Stored, in_memory, joined
-from ..errors import InputError
+from ..common.errors import InputError
 from ..families import Family
 from ..ggml.writer import check_vacant, may_be_narrow
 from ..hosts.diffusers import models as diffusers_models
 from ..layers import packed_layers
-from ..loading.payload import make_payload
 from ..planning.configs import GGUFConfig
 from ..planning.plan import Plan
 from ..planning.planner import plan_online
+from ..weights.checkpoints.renaming import file_groups, in_file_order
+from ..weights.checkpoints.stored import PLAIN_TYPES, Stored, in_memory, joined
+from ..weights.payload import make_payload
 from .opening import finite, open_source, plan_of, warn_of_second_transformer
 
 _GGML_QUANTIZATION_VERSION = 2

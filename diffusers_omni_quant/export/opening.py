@@ -9,14 +9,14 @@ from typing import Any
 import diffusers
 import torch
 
-from .. import sources
-from ..checkpoints.stored import Stored
-from ..errors import InputError
+from ..common.errors import InputError
+from ..common.strict_json import parse_json
 from ..hosts.diffusers import models as diffusers_models
 from ..loading.load import Load
 from ..planning.configs import BaseConfig
-from ..sources.stores import Repository
-from ..strict_json import parse_json
+from ..weights import sources
+from ..weights.checkpoints.stored import Stored
+from ..weights.sources.stores import Repository
 
 
 def warn_of_second_transformer(exists: bool) -> None:

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..common.private import private
 from ..kernels import fp8_gemm, int8_gemm
 from ..kernels.attention import HEAD_SIZES, HOPPER_FORM, int8_attention
 from ..kernels.runtime import failure
-from ..private import private
 
 _DISPATCH = "diffusers.models.attention_dispatch"
 dispatch_attention_fn = private(_DISPATCH, "dispatch_attention_fn", "fused diffusers blocks")

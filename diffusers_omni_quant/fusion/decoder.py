@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from ..common.private import private
 from ..kernels.rope import norm_rope
-from ..private import private
 from .guard import Fusion
 from .steps import RMSNorm, activate_project, head_size_obstacle, norm_project, project
 

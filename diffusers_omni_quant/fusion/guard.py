@@ -13,6 +13,7 @@ import torch
 from torch import nn
 from torch.nn.modules import module as module_internals
 
+from ..common.private import private
 from ..kernels.activate import activate
 from ..kernels.norm import norm_modulate
 from ..kernels.residual import gated_residual
@@ -20,7 +21,6 @@ from ..kernels.rope import norm_rope
 from ..kernels.row_rope import row_rope
 from ..layers.backlink import Backlink
 from ..layers.joined import JOINS, JoinedLinear
-from ..private import private
 from .agreement import agree, kind_of, with_copied_caches
 from .attention import dispatch_attention_fn
 from .fingerprint import fingerprint

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from ..errors import InputError
+from ..common.errors import InputError
 from .feedback import Feedback
 from .formats import FORMATS, row_bytes
 

@@ -14,7 +14,7 @@ from typing import Any, BinaryIO
 
 import gguf
 
-from ..errors import InputError
+from ..common.errors import InputError
 from .formats import FLOAT_TYPES, FORMATS, tensor_bytes
 
 MAX_HEADER_BYTES = 128 * 2**20

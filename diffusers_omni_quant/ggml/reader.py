@@ -8,7 +8,7 @@ from typing import BinaryIO
 
 import torch
 
-from ..errors import InputError
+from ..common.errors import InputError
 from .header import Header, TensorInfo
 
 MAX_PARTS = 1024

@@ -15,8 +15,8 @@ import numpy as np
 import torch
 from tqdm.auto import tqdm
 
-from ..errors import printable
-from ..staging import staged
+from ..common.errors import printable
+from ..common.staging import staged
 from .formats import FLOAT_TYPES, tensor_bytes
 
 

@@ -11,11 +11,11 @@ import torch
 import transformers
 from accelerate.utils import align_module_device
 
-from ..errors import InputError
+from ..common.errors import InputError
+from ..common.private import private
 from ..layers import LowRank, QuantizedLinear, packed_layers
 from ..layers.joined import JoinedLinear
 from ..placement.fitting import placed
-from ..private import private
 from .wrapping import wrap
 
 

@@ -15,11 +15,12 @@ import transformers
 from diffusers.quantizers import auto as diffusers_registry
 from transformers.quantizers import auto as transformers_registry
 
-from ..errors import InputError
+from ..common.errors import InputError
+from ..common.private import private
+from ..pipeline import placing
+from ..pipeline.components import is_ours
 from ..planning.configs import CONFIGS, BaseConfig
-from ..private import private
-from . import calls, compiling, lora, placing, saving
-from .components import is_ours
+from . import calls, compiling, lora, saving
 from .diffusers import models as diffusers_models
 from .diffusers import modular, offloading, pipelines, single_file
 from .diffusers.quantizer import OmniDiffusersQuantizer

@@ -13,8 +13,8 @@ import torch
 from diffusers import ModelMixin
 from torch import nn
 
-from ..checkpoints.files import open_shards
-from ..errors import InputError
+from ..common.errors import InputError
+from ..common.strict_json import parse_json
 from ..fusion import fuse_blocks, fused_blocks, unfuse_blocks
 from ..fusion.projection import is_hooked
 from ..layers import PackedWeight, QuantizedLinear, packed_layers
@@ -26,8 +26,8 @@ from ..placement.fitting import unplace
 from ..planning.blueprint import Blueprint
 from ..planning.configs import BaseConfig
 from ..planning.risks import warn_of_risks
-from ..sources import File
-from ..strict_json import parse_json
+from ..weights.checkpoints.files import open_shards
+from ..weights.sources import File
 from .building import current_request
 from .models import offload_groups
 

@@ -18,9 +18,9 @@ from diffusers.configuration_utils import ConfigMixin, FrozenDict
 from safetensors import SafetensorError
 from torch import nn
 
-from ..errors import InputError, printable
+from ..common.errors import InputError, printable
+from ..common.staging import staged
 from ..layers import Absent, packed_layers
-from ..staging import staged
 from .models import components_of, config_of, models_of, offload_groups, quantized_models
 from .wrapping import wrap
 

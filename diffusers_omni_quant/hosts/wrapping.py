@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from ..private import private
+from ..common.private import private
 
 
 def wrap(owner: Any, name: str, wrapper: Callable[..., Any], feature: str = "") -> None:

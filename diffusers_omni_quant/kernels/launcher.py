@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..private import private
+from ..common.private import private
 
 _MOST_REMEMBERED = 1024  # Some strides follow the prompt's length, so a long-lived process keeps meeting new ones.
 _FEATURE = "quick kernel launches"

@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..formats import FORMATS, Payload
 from ..kernels.rows import RowCode
-from ..sources.file import Extent
+from ..weights.sources.file import Extent
 
 _wants_dense_state: ContextVar[bool] = ContextVar("wants_dense_state", default=False)
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from ..errors import InputError
+from ..common.errors import InputError
 from ..formats import FORMATS, Payload
 from ..kernels.accumulate import add_product
 from ..kernels.rows import UNQUANTIZED, RowCode

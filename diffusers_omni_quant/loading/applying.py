@@ -12,13 +12,13 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import nn
 
-from ..checkpoints.stored import Stored
-from ..errors import InputError
+from ..common.errors import InputError
 from ..layers import Absent, PackedWeight, QuantizedEmbedding, QuantizedLinear, hollow_out
 from ..planning.blueprint import Blueprint
 from ..planning.patterns import matches_any
 from ..planning.plan import Plan
-from .payload import make_payload
+from ..weights.checkpoints.stored import Stored
+from ..weights.payload import make_payload
 
 Supplier = Callable[[], torch.Tensor]
 

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from .. import ggml
-from ..checkpoints.stored import Checkpoint, Stored
-from ..errors import InputError
+from ..common.errors import InputError
 from ..layers import packed_layers
 from ..planning.absences import lacking, trimmed
 from ..planning.blueprint import Blueprint
 from ..planning.configs import GGUF_SUFFIX, BaseConfig, GGUFConfig
 from ..planning.matching import check_settings, checked, renamed
 from ..planning.planner import check_config, plan_from_file, plan_online
+from ..weights.checkpoints.stored import Checkpoint, Stored
 from .applying import Supplier, apply_plan, note_origin, suppliers
 from .opening import Weights
 

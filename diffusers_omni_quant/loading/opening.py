@@ -6,8 +6,11 @@ import functools
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from .. import sources
-from ..checkpoints.files import (
+from ..common.errors import InputError
+from ..families import Family
+from ..planning.configs import GGUF_SUFFIX, BaseConfig
+from ..weights import sources
+from ..weights.checkpoints.files import (
     encoders_in,
     model_prefix,
     open_gguf,
@@ -16,11 +19,8 @@ from ..checkpoints.files import (
     under,
     without_prefix,
 )
-from ..checkpoints.published import published_tensors
-from ..checkpoints.stored import Checkpoint, Stored
-from ..errors import InputError
-from ..families import Family
-from ..planning.configs import GGUF_SUFFIX, BaseConfig
+from ..weights.checkpoints.published import published_tensors
+from ..weights.checkpoints.stored import Checkpoint, Stored
 
 Likeness = Callable[[Mapping[str, Stored]], int]
 

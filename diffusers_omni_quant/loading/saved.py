@@ -6,8 +6,7 @@ import functools
 
 import torch
 
-from ..checkpoints.stored import TYPE_NAMES, Checkpoint, Stored
-from ..errors import InputError
+from ..common.errors import InputError
 from ..formats import FORMATS, Payload
 from ..layers import PackedWeight, QuantizedLinear, packed_layers
 from ..layers.base import packed_key
@@ -15,6 +14,7 @@ from ..planning.blueprint import Blueprint
 from ..planning.matching import checked
 from ..planning.plan import Plan
 from ..planning.planner import check_saved
+from ..weights.checkpoints.stored import TYPE_NAMES, Checkpoint, Stored
 from .applying import Supplier, apply_plan, note_origin
 
 

@@ -1,6 +1,6 @@
 """A 6 MB `Flux2Pipeline` that draws coloured shapes, for trying the library with no download.
 
-It has FLUX.2's classes and none of its weights; `examples/train_miniature.py` makes it.
+It has FLUX.2's classes and none of its weights; `examples/benchmarks/train_miniature.py` makes it.
 """
 
 from pathlib import Path

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum
 
-from ..errors import InputError
-from ..sizes import size_text
+from ..common.errors import InputError
+from ..common.sizes import size_text
 from .layout import REST, Layout, Part, Role
 
 Layouts = Mapping[str, Layout]

@@ -12,9 +12,9 @@ from typing import Any
 import psutil
 import torch
 
-from ..errors import InputError
-from ..private import private
-from ..sizes import parse_size
+from ..common.errors import InputError
+from ..common.private import private
+from ..common.sizes import parse_size
 
 MaxMemory = Mapping[int | str, int | str]
 

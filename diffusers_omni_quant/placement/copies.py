@@ -11,9 +11,9 @@ from pathlib import Path
 
 import torch
 
-from ..errors import InputError
-from ..loading.host_memory import to_host
-from ..sources.file import Extent
+from ..common.cpu_memory import to_host
+from ..common.errors import InputError
+from ..weights.sources.file import Extent
 from .card import Card
 from .layout import aligned
 

@@ -11,8 +11,8 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from ..loading.host_memory import return_freed_memory, to_host
-from ..sizes import size_text
+from ..common.cpu_memory import return_freed_memory, to_host
+from ..common.sizes import size_text
 from .activations import Appetite
 from .budget import Home, Layouts, assign_homes, fits_whole
 from .card import Limits

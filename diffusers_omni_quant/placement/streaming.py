@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from ..layers import PackedWeight
-from ..sources.file import Extent
+from ..weights.sources.file import Extent
 from .card import Card
 from .copies import Copy, offsets_of, shaped_like
 

@@ -12,8 +12,8 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
+from ..common.sizes import size_text
 from ..layers import LowRank, QuantizedLinear
-from ..sizes import size_text
 from .activations import Appetite
 from .budget import Turn, leaders, least_room, plan_turn
 from .homes import Homes, Key, layout_of

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
-from ..checkpoints.stored import Checkpoint
 from ..families import Family, unwrapped
+from ..weights.checkpoints.stored import Checkpoint
 from .patterns import matches_any
 
 

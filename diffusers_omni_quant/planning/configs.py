@@ -16,7 +16,7 @@ from diffusers.quantizers.quantization_config import QuantizationConfigMixin
 from transformers.utils.quantization_config import QuantizationConfigMixin as TransformersConfigMixin
 
 from .. import ggml
-from ..errors import InputError
+from ..common.errors import InputError
 from ..products import DENSE
 from .block_types import block_type
 from .patterns import suggest, user_pattern_matches

@@ -6,11 +6,11 @@ import math
 import warnings
 from collections.abc import Collection, Mapping
 
-from ..checkpoints.converters import convert
-from ..checkpoints.renaming import file_groups, to_model_names
-from ..checkpoints.stored import Checkpoint, Stored
-from ..errors import InputError, printable
+from ..common.errors import InputError, printable
 from ..families import Family, family_of_tensors, unwrapped
+from ..weights.checkpoints.converters import convert
+from ..weights.checkpoints.renaming import file_groups, to_model_names
+from ..weights.checkpoints.stored import Checkpoint, Stored
 from .blueprint import Blueprint
 from .patterns import abridged, matches_any
 

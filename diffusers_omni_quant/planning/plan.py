@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..errors import InputError
+from ..common.errors import InputError
 from ..formats import FORMATS
 from ..products import DENSE, PRODUCTS
 

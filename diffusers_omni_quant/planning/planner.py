@@ -7,11 +7,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from torch import nn
 
 from .. import ggml
-from ..checkpoints.renaming import file_groups
-from ..checkpoints.stored import Stored
-from ..errors import InputError
+from ..common.errors import InputError
 from ..formats import FORMATS
 from ..products import DENSE
+from ..weights.checkpoints.renaming import file_groups
+from ..weights.checkpoints.stored import Stored
 from .blueprint import Blueprint
 from .configs import BaseConfig, Method
 from .matching import inside

@@ -9,8 +9,8 @@ from typing import Any, TypeAlias
 
 from diffusers import PipelineQuantizationConfig
 
-from ..errors import InputError
-from ..strict_json import parse_json
+from ..common.errors import InputError
+from ..common.strict_json import parse_json
 from .configs import (
     CONFIGS,
     QUANT_TYPES,

@@ -13,8 +13,8 @@ from diffusers_omni_quant import GGUFConfig, calibrate, export_gguf, miniature, 
 from diffusers_omni_quant.calibration import calls, moments
 from diffusers_omni_quant.cli import main
 from diffusers_omni_quant.layers import packed_layers
-from diffusers_omni_quant.quality.pipelines import load_pipeline
-from tests.quality.support import QUICK
+from diffusers_omni_quant.pipeline.opening import load_pipeline
+from tests.comparison.support import QUICK
 from tests.support.models import relative_error
 from tests.support.pipelines import build_pipeline
 

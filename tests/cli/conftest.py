@@ -5,7 +5,7 @@ from PIL import Image
 
 from diffusers_omni_quant import miniature
 from diffusers_omni_quant.cli import main
-from tests.quality.support import offline, random_backbone  # noqa: F401
+from tests.comparison.support import offline, random_backbone  # noqa: F401
 
 DRAW = ("--prompt", "a red circle on blue", "--height", 64, "--width", 64, "--steps", 2)
 DRAW += ("--set", "max_sequence_length=16")

@@ -12,10 +12,10 @@ import torch
 from PIL import Image
 
 from diffusers_omni_quant import miniature
-from diffusers_omni_quant.quality.calling import read_picture
-from diffusers_omni_quant.quality.pipelines import load_pipeline
+from diffusers_omni_quant.pipeline.calling import read_picture
+from diffusers_omni_quant.pipeline.opening import load_pipeline
 from tests.cli.conftest import DRAW
-from tests.quality.support import write_lora
+from tests.comparison.support import write_lora
 from tests.support.pipelines import build_pipeline, ltx2
 
 

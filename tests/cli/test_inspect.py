@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from diffusers_omni_quant import export_gguf, miniature, report
-from diffusers_omni_quant.quality.pipelines import load_pipeline
+from diffusers_omni_quant.pipeline.opening import load_pipeline
 
 
 def test_a_file_shows_its_family_types_and_size(omni_quant):

@@ -15,7 +15,7 @@ import pytest
 import torch
 
 from diffusers_omni_quant import FP8Config, miniature, report
-from diffusers_omni_quant.staging import PREFIX, staged
+from diffusers_omni_quant.common.staging import PREFIX, staged
 
 from .subjects import load_miniature
 

@@ -16,7 +16,7 @@ from PIL import Image
 
 from diffusers_omni_quant import miniature
 from diffusers_omni_quant.cli import options as flags
-from tests.quality.support import is_red_on_blue
+from tests.comparison.support import is_red_on_blue
 
 pytest.importorskip("fastapi")
 openai = pytest.importorskip("openai")

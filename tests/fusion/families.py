@@ -4,7 +4,7 @@ import diffusers
 import pytest
 import torch
 
-from examples.random_calls import Sizes, call_for
+from examples.benchmarks.random_calls import Sizes, call_for
 
 HEADS = {"attention_head_dim": 128, "num_attention_heads": 2, "num_layers": 2}
 FLUX = HEADS | {"num_single_layers": 2, "joint_attention_dim": 64}

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from diffusers_omni_quant import FP8Config, INT8Config, report
-from diffusers_omni_quant.errors import InputError
+from diffusers_omni_quant.common.errors import InputError
 from diffusers_omni_quant.fusion import attention
 from diffusers_omni_quant.kernels import runtime
 from diffusers_omni_quant.kernels.attention import HOPPER_FORM
@@ -84,7 +84,7 @@ def test_a_setting_that_cannot_hold_is_refused(options, cause):
 @pytest.mark.download
 @torch.no_grad()
 def test_every_layer_of_two_trained_models(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples" / "benchmarks")
     import measure_attention
 
     for name, layers in measure_attention.trained_tensors():

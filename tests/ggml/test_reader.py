@@ -4,8 +4,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from diffusers_omni_quant.checkpoints.files import open_gguf
-from diffusers_omni_quant.sources import File, locate
+from diffusers_omni_quant.weights.checkpoints.files import open_gguf
+from diffusers_omni_quant.weights.sources import File, locate
 from tests.support.gguf_files import write_gguf
 
 

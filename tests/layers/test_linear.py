@@ -8,12 +8,12 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from diffusers_omni_quant.checkpoints.stored import in_memory
 from diffusers_omni_quant.formats import FORMATS
 from diffusers_omni_quant.kernels import fp8_gemm
 from diffusers_omni_quant.layers import QuantizedEmbedding, QuantizedLinear
-from diffusers_omni_quant.loading.payload import make_payload
 from diffusers_omni_quant.products import PRODUCTS, Activations
+from diffusers_omni_quant.weights.checkpoints.stored import in_memory
+from diffusers_omni_quant.weights.payload import make_payload
 from tests.support.exact import relative_error
 from tests.support.formats import SAMPLED, packed_sample
 

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from diffusers_omni_quant import INT8Config, miniature
-from diffusers_omni_quant.checkpoints.converters import convert_rows
-from diffusers_omni_quant.checkpoints.published import published_tensors
-from diffusers_omni_quant.checkpoints.stored import in_memory
+from diffusers_omni_quant.weights.checkpoints.converters import convert_rows
+from diffusers_omni_quant.weights.checkpoints.published import published_tensors
+from diffusers_omni_quant.weights.checkpoints.stored import in_memory
 from tests.loading.test_comfy_files import original
 from tests.support.comfy import comfy_layer
 from tests.support.models import build

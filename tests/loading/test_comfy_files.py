@@ -9,12 +9,12 @@ import safetensors.torch
 import torch
 
 from diffusers_omni_quant import FP8Config, GGUFConfig, INT8Config, miniature, pipeline_config, report
-from diffusers_omni_quant.checkpoints.converters import convert
-from diffusers_omni_quant.checkpoints.published import published_tensors
-from diffusers_omni_quant.checkpoints.stored import in_memory
 from diffusers_omni_quant.cli import main
 from diffusers_omni_quant.formats import FORMATS
 from diffusers_omni_quant.layers import packed_layers
+from diffusers_omni_quant.weights.checkpoints.converters import convert
+from diffusers_omni_quant.weights.checkpoints.published import published_tensors
+from diffusers_omni_quant.weights.checkpoints.stored import in_memory
 from tests.support.comfy import PUBLISHED, comfy_layer
 from tests.support.exact import relative_error, rotate_exactly
 from tests.support.models import build, run

@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 
 from diffusers_omni_quant import FP8Config, GGUFConfig, INT8Config, export_gguf, pipeline_config, report
-from diffusers_omni_quant.errors import InputError
+from diffusers_omni_quant.common.errors import InputError
 from diffusers_omni_quant.loading import applying
 from tests.support.gguf_files import write_gguf
 from tests.support.models import build, run

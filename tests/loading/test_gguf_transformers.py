@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from diffusers_omni_quant import GGUFConfig, ggml, report
-from diffusers_omni_quant.checkpoints.converters import convert_rows
-from diffusers_omni_quant.checkpoints.stored import in_memory
+from diffusers_omni_quant.weights.checkpoints.converters import convert_rows
+from diffusers_omni_quant.weights.checkpoints.stored import in_memory
 from tests.support.gguf_files import write_gguf
 from tests.support.models import HEADS, TRANSFORMERS, build, relative_error, run
 from tests.support.published import (

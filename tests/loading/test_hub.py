@@ -11,7 +11,7 @@ from huggingface_hub import constants
 from transformers import Mistral3ForConditionalGeneration
 
 from diffusers_omni_quant import FP8Config, GGUFConfig, pipeline_config, report
-from diffusers_omni_quant.preview import describe_file, preview
+from diffusers_omni_quant.reporting.preview import describe_file, preview
 from tests.support.models import build
 from tests.support.pipelines import picture
 from tests.support.published import formats, fp8_tensors, publish, write_safetensors

@@ -5,7 +5,7 @@ import torch
 from transformers import AutoModel, AutoTokenizer, Mistral3ForConditionalGeneration, T5EncoderModel
 
 from diffusers_omni_quant import FP8Config, GGUFConfig, INT8Config
-from examples.measure_error import FLAN, PROMPTS, SMOL, hidden_states, save_smol_as_mistral3, token_error
+from examples.benchmarks.measure_error import FLAN, PROMPTS, SMOL, hidden_states, save_smol_as_mistral3, token_error
 from tests.support.published import formats, publish
 
 pytestmark = pytest.mark.download

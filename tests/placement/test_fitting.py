@@ -14,7 +14,7 @@ from diffusers_omni_quant import GGUFConfig, export_gguf, fit, miniature, pipeli
 from diffusers_omni_quant.placement.budget import Home, assign_homes
 from diffusers_omni_quant.placement.card import Limits, take_limits
 from diffusers_omni_quant.placement.fitting import placed
-from diffusers_omni_quant.preview import foresee_pipeline
+from diffusers_omni_quant.reporting.preview import foresee_pipeline
 from tests.compatibility.subjects import draw, lora_weights, prefixed
 from tests.support.pipelines import build_pipeline, picture
 

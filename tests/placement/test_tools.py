@@ -8,8 +8,8 @@ import torch
 from diffusers_omni_quant import calibrate, compare, fit, miniature
 from diffusers_omni_quant.hosts.models import models_of
 from diffusers_omni_quant.layers import packed_layers
+from tests.comparison.support import QUICK
 from tests.compatibility.subjects import draw
-from tests.quality.support import QUICK
 
 from .support import load, streamed, tight
 

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from huggingface_hub import constants
 
-from diffusers_omni_quant.checkpoints.files import open_gguf
-from diffusers_omni_quant.sources import HubOptions, locate
+from diffusers_omni_quant.weights.checkpoints.files import open_gguf
+from diffusers_omni_quant.weights.sources import HubOptions, locate
 from tests.support.gguf_files import write_gguf
 from tests.support.references import find_mmproj, resolve
 

@@ -3,8 +3,8 @@
 import torch
 
 from diffusers_omni_quant import ggml
-from diffusers_omni_quant.checkpoints.published import published_tensors
-from diffusers_omni_quant.checkpoints.stored import Stored, in_memory
+from diffusers_omni_quant.weights.checkpoints.published import published_tensors
+from diffusers_omni_quant.weights.checkpoints.stored import Stored, in_memory
 from tests.support.comfy import PUBLISHED, comfy_layer
 from tests.support.exact import rotate_exactly
 from tests.support.gguf_files import dequantize, random_blocks

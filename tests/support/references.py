@@ -1,6 +1,6 @@
 """The paths that references stand for, once downloaded."""
 
-from diffusers_omni_quant.sources import HubOptions, locate, projector_beside
+from diffusers_omni_quant.weights.sources import HubOptions, locate, projector_beside
 
 DEFAULTS = HubOptions()
 

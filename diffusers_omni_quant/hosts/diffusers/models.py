@@ -16,14 +16,14 @@ from accelerate import init_empty_weights
 from diffusers.utils import CONFIG_NAME, SAFETENSORS_WEIGHTS_NAME, WEIGHTS_NAME
 from torch import nn
 
-from ...checkpoints.stored import Checkpoint
+from ...common.private import private
 from ...families import Family, family_named
 from ...loading.opening import Weights, hub_arguments, refuse_if_quantized
 from ...planning.blueprint import Blueprint
 from ...planning.configs import BaseConfig
 from ...planning.patterns import matches_any
-from ...private import private
-from ...sources import WeightNames
+from ...weights.checkpoints.stored import Checkpoint
+from ...weights.sources import WeightNames
 from ..building import class_to_call, current_request, default_dtype, requesting
 
 WEIGHT_NAMES = WeightNames(SAFETENSORS_WEIGHTS_NAME, WEIGHTS_NAME, prefers_index=True)

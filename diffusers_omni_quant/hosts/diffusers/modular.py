@@ -7,11 +7,11 @@ from typing import Any
 
 from torch import nn
 
+from ...pipeline.components import Place, assign, explain_dense, is_ours, plan_loads
 from ...placement.card import take_limits
 from ...planning.configs import BaseConfig
 from ...planning.spec import pipeline_config
 from ..building import requesting
-from ..components import Place, assign, explain_dense, is_ours, plan_loads
 from ..models import models_of
 
 _PLAIN_OPTIONS = {

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from ...private import private
+from ...common.private import private
 
 FEATURE = "pinning the layers outside the blocks under group offload"
 

@@ -14,20 +14,20 @@ import torch
 from accelerate import dispatch_model
 from accelerate.hooks import remove_hook_from_module
 
-from ...errors import InputError
+from ...common.errors import InputError
+from ...common.private import private
 from ...loading.load import Load
 from ...loading.opening import hub_arguments, hub_options
+from ...pipeline import placing
+from ...pipeline.components import Place, as_saved, assign, explain_dense, is_ours, model_classes, plan_loads
 from ...placement.fitting import is_movable, limits_for
 from ...placement.homes import Homes, layout_of
 from ...placement.layout import Layout
 from ...planning.blueprint import Blueprint
 from ...planning.configs import BaseConfig
 from ...planning.patterns import suggest
-from ...private import private
-from ...sources.stores import Repository
-from .. import placing
+from ...weights.sources.stores import Repository
 from ..building import requesting
-from ..components import Place, as_saved, assign, explain_dense, is_ours, model_classes, plan_loads
 from ..models import models_of
 
 _PASSED_ON = ("use_safetensors", "low_cpu_mem_usage", "offload_folder")

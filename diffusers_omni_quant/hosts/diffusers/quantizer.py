@@ -10,8 +10,8 @@ from diffusers.configuration_utils import FrozenDict
 from diffusers.quantizers import DiffusersQuantizer
 from diffusers.utils import logging
 
+from ...common.cpu_memory import to_host
 from ...loading.applying import Supplier
-from ...loading.host_memory import to_host
 from ...planning.configs import BaseConfig
 from ..quantizer import SharedQuantizer
 from .models import blueprint_of

@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from ... import sources
-from ...errors import InputError
+from ...common.errors import InputError
+from ...common.private import private
 from ...loading.opening import hub_options, open_file
 from ...planning.configs import BaseConfig
-from ...private import private
+from ...weights import sources
 from .models import single_file_entry
 
 

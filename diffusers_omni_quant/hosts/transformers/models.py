@@ -15,13 +15,13 @@ from torch import nn
 from transformers import GenerationConfig, PreTrainedConfig
 from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_NAME, WEIGHTS_NAME, cached_file
 
-from ...checkpoints.stored import PLAIN_TYPES, Checkpoint, Stored, in_memory
 from ...families import Family, family_named
 from ...loading.opening import Weights, hub_arguments, refuse_if_quantized
 from ...planning.blueprint import Blueprint
 from ...planning.configs import BaseConfig
 from ...planning.patterns import matches_any
-from ...sources import WeightNames
+from ...weights.checkpoints.stored import PLAIN_TYPES, Checkpoint, Stored, in_memory
+from ...weights.sources import WeightNames
 from ..building import class_to_call, current_request, requesting
 from .names import under_model_names
 

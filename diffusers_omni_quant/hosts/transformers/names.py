@@ -7,11 +7,11 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
-from ...checkpoints.stored import Checkpoint
-from ...errors import InputError
+from ...common.errors import InputError
+from ...common.private import private
 from ...layers.base import packed_key
 from ...layers.linear import LOW_RANK_KEYS
-from ...private import private
+from ...weights.checkpoints.stored import Checkpoint
 
 _FEATURE = "checkpoints in the names of older transformers releases"
 

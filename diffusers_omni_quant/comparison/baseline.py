@@ -1,0 +1,52 @@
+"""Keep the BF16 run in one safetensors file, since it is the slowest run and may need a larger machine."""
+
+from __future__ import annotations
+
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+
+from ..common.errors import InputError
+from .runs import Run
+
+METADATA_KEY = "omni_quant_baseline"
+_IMPLIED = {"dtype": "bfloat16"}  # By a file that does not say.
+
+
+def save_baseline(path: Path, run: Run, inputs: dict[str, Any]) -> None:
+    tensors = {f"image.{i}": torch.from_numpy(np.array(frames)).squeeze(0) for i, frames in enumerate(run.frames)}
+    tensors |= {f"embedding.{i}": embedding for i, embedding in enumerate(run.embeddings)}
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        partial = Path(folder, path.name)
+        save_file(tensors, partial, {METADATA_KEY: json.dumps({"inputs": inputs, "costs": run.costs()})})
+        partial.replace(path)
+
+
+def _frames(pixels: torch.Tensor) -> list[Image.Image]:
+    return [Image.fromarray(frame.numpy()) for frame in pixels.reshape(-1, *pixels.shape[-3:])]
+
+
+def load_baseline(path: Path, inputs: dict[str, Any]) -> Run:
+    """The saved run, provided that it was made from the same `inputs`."""
+    try:
+        with safe_open(path, "pt") as file:
+            saved = json.loads((file.metadata() or {})[METADATA_KEY])
+            names, numbers = set(file.keys()), range(len(saved["inputs"]["prompts"]))
+            run = Run(
+                **saved["costs"],
+                frames=[_frames(file.get_tensor(f"image.{i}")) for i in numbers],
+                embeddings=[file.get_tensor(f"embedding.{i}").clone() for i in numbers if "embedding.0" in names],
+            )
+    except (SafetensorError, OSError, KeyError, TypeError, ValueError) as error:
+        raise InputError(f"{path} is not a baseline saved by `compare`; name a new file.") from error
+    for key, value in inputs.items():
+        if (before := saved["inputs"].get(key, _IMPLIED.get(key))) != value:
+            raise InputError(f"The baseline {path} was made with {key} {before!r}, not {value!r}; name a new file.")
+    return run

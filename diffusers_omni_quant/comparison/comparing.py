@@ -1,0 +1,208 @@
+"""Run the baseline and each setting in turn, with one pipeline in memory at a time."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import hashlib
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from diffusers import DiffusionPipeline
+from PIL.Image import Image
+
+from ..common.errors import InputError
+from ..hosts.models import config_of, is_pipeline, models_of
+from ..pipeline.calling import check_call
+from ..pipeline.components import is_ours, named_and_default
+from ..pipeline.in_place import quantize
+from ..pipeline.opening import (
+    Source,
+    add_loras,
+    check_offload,
+    check_sources,
+    checked_class,
+    checked_device,
+    load_pipeline,
+    put_on,
+    scaled_loras,
+)
+from ..planning.configs import BaseConfig
+from ..planning.spec import Spec, as_config
+from ..reporting.preview import preview
+from ..reporting.report import Report, report
+from .baseline import load_baseline, save_baseline
+from .loaded import check_settings, parked, twin_of
+from .metrics import SMALLEST_SIDE, Metrics
+from .result import Comparison
+from .runs import Run, record
+
+_DTYPE_LABELS = {torch.bfloat16: "BF16", torch.float16: "FP16", torch.float32: "FP32"}
+
+
+def _words(config: Any) -> str:
+    if not isinstance(config, BaseConfig):
+        return type(config).__name__.removesuffix("Config")
+    method = config.quant_method.removeprefix("omni_")
+    name = config.file_name() if config.source else getattr(config, "quant_type", None) or method
+    product = getattr(config, "compute", "exact")
+    words = [name, "" if product == "exact" else product, "8-bit attention" if config.attention else ""]
+    return ", ".join(filter(None, words))
+
+
+def _label(spec: Any, config: Any) -> str:
+    if isinstance(spec, str) and not spec.lstrip().startswith("{") and "/" not in spec:
+        return spec
+    if is_pipeline(spec):
+        configs = {name: config_of(model) for name, model in models_of(spec).items()}
+        return "; ".join(f"{name}: {_words(each)}" for name, each in configs.items() if each) or "as loaded"
+    named, default = named_and_default(config) if is_ours(config) else (config.quant_mapping or {}, None)
+    parts = [f"{name}: {_words(each)}" for name, each in named.items() if each is not None]
+    return "; ".join([*([_words(default)] if default else []), *parts]) or str(config.quant_backend)
+
+
+def _identity(source: str | os.PathLike[str]) -> str:
+    """One spelling for a local path, so that a baseline is recognised from any working directory."""
+    return str(Path(source).resolve() if Path(source).exists() else source)
+
+
+def _picture_digest(value: Any) -> str:
+    if not isinstance(value, Image):
+        raise TypeError(f"a {type(value).__name__} is not")
+    return f"{value.width}x{value.height} picture {hashlib.sha256(value.tobytes()).hexdigest()[:16]}"
+
+
+def _check_baseline(described: Report, model: str) -> None:
+    for name, component in described.components.items():
+        if component.method is not None:
+            raise InputError(f"The {name} of {model} is quantized, so it is no BF16 baseline. Name the original model.")
+
+
+def _checked_folder(model: Source, configs: list[Any], settings: dict[str, Any], local_files_only: bool) -> str:
+    """The name that a baseline knows the model by."""
+    checked_class(model, settings, local_files_only)
+    if not local_files_only:  # Planning may read configs and headers from the Hub.
+        _check_baseline(preview(model), os.fspath(model))
+        for config in configs:
+            preview(model, config)
+    return _identity(model)
+
+
+def _checked_pipeline(pipe: Any, configs: list[Any], settings: dict[str, Any], dtype: torch.dtype | None) -> str:
+    if not is_pipeline(pipe):
+        raise TypeError(f"compare() takes a pipeline, its folder or its repository, not {type(pipe).__name__}.")
+    if dtype not in (None, pipe.dtype):
+        raise InputError(f"The pipeline is in {pipe.dtype}, and is not cast to {dtype}. Leave out dtype.")
+    check_call(type(pipe), settings)
+    _check_baseline(report(pipe), "this pipeline")
+    for config in configs:
+        check_settings(pipe, config)
+    return _identity(pipe.name_or_path) if pipe.name_or_path else type(pipe).__name__
+
+
+def _describe(settings: dict[str, Any]) -> dict[str, Any]:
+    """The settings as they will read after a trip through JSON."""
+    for side in ("height", "width"):
+        if settings.get(side) is not None and settings[side] < SMALLEST_SIDE:
+            raise InputError(f"The metrics need a {side} of at least {SMALLEST_SIDE} pixels, not {settings[side]}.")
+    try:
+        return json.loads(json.dumps(settings, default=_picture_digest))
+    except TypeError as error:
+        raise InputError(
+            f"Pipeline arguments must be plain data or pictures, and the noise comes from `seed`: {error}."
+        ) from None
+
+
+def compare(
+    model: Source | DiffusionPipeline,
+    quantization: Spec | DiffusionPipeline | Sequence[Spec | DiffusionPipeline],
+    prompts: str | Sequence[str],
+    *,
+    seed: int = 0,
+    offload: str | None = None,
+    baseline: str | os.PathLike[str] | None = None,
+    baseline_offload: str | None = None,
+    lora: Source | Sequence[Source] | None = None,
+    lora_scale: float | Sequence[float] = 1.0,
+    local_files_only: bool = False,
+    dtype: torch.dtype | None = None,
+    device: str | torch.device | None = None,
+    **settings: Any,
+) -> Comparison:
+    """Draw the same prompts from the same noise in BF16 and under each setting, and measure the difference.
+
+    Args:
+        model: A pipeline's folder or Hub repository, or an unquantized pipeline, which is left as it was.
+        quantization: What `pipeline_config` takes or gives, or a pipeline to run as it is, or a list of those.
+        prompts: One prompt or several.
+        seed: Seeds the noise of every picture.
+        offload: "model" or "sequential" CPU offloading for every run.
+        baseline: A file for the BF16 run: read if it exists, written otherwise.
+        baseline_offload: Offloading for the BF16 run alone, which may not fit where the others do.
+        lora: A LoRA's file, folder or Hub repository, or several, applied in every run at `lora_scale`.
+        local_files_only: Download neither the model nor LPIPS's backbone.
+        dtype: To load a folder or repository in. The default is bfloat16.
+        device: Where to run. The default is the best device there is.
+        **settings: Passed to the pipeline's call, such as `height` or `num_inference_steps`.
+    """
+    specs = list(quantization) if isinstance(quantization, list | tuple) else [quantization]
+    # Mistakes should show now, not after minutes of BF16.
+    parsed = ((spec, spec if is_pipeline(spec) else as_config(spec)) for spec in specs)
+    labelled = [(_label(spec, config), config) for spec, config in parsed if config is not None]
+    labels, configs = [label for label, _ in labelled], [config for _, config in labelled]
+    prompts = [prompts] if isinstance(prompts, str) else list(prompts)
+    if not configs or not prompts:
+        raise InputError("A comparison needs a prompt, and at least one setting besides BF16, which is always run.")
+    loras = [{"source": _identity(source), "scale": scale} for source, scale in scaled_loras(lora, lora_scale)]
+    check_sources(*(source for source, _ in scaled_loras(lora, lora_scale)))
+    check_offload(offload)
+    check_offload(baseline_offload)
+    device, described = checked_device(device), _describe(settings)
+    to_apply = [config for config in configs if not is_pipeline(config)]
+    if isinstance(model, str | os.PathLike):
+        name, dtype = _checked_folder(model, to_apply, settings, local_files_only), dtype or torch.bfloat16
+    else:
+        name, dtype = _checked_pipeline(model, to_apply, settings, dtype), model.dtype
+    inputs = {"model": name, "prompts": prompts, "seed": seed, "settings": described}
+    inputs |= {"lora": loras[0] if len(loras) == 1 else loras or None, "dtype": str(dtype).removeprefix("torch.")}
+    metrics = Metrics(local_files_only)
+
+    def load(config: Any, place: torch.device | None) -> DiffusionPipeline:
+        source, config = (config, None) if is_pipeline(config) else (model, config)
+        if not is_pipeline(source):
+            options: dict[str, Any] = {"lora": lora, "lora_scale": lora_scale, "local_files_only": local_files_only}
+            return load_pipeline(source, config, dtype=dtype, device=place, **options)
+        twin = twin_of(source) if config is None else quantize(twin_of(source), config)
+        add_loras(twin, lora, lora_scale, local_files_only)
+        if place is not None:
+            put_on(twin, place)
+        return twin
+
+    def run(config: Any, label: str, offload: str | None) -> Run:
+        result = record(load(config, None if offload else device), label, prompts, seed, settings, device, offload)
+        gc.collect()  # Offloading hooks and their modules refer to each other.
+        torch.cuda.empty_cache()
+        return result
+
+    with contextlib.ExitStack() as stack:
+        for pipe in filter(is_pipeline, (model, *configs)):
+            stack.enter_context(parked(pipe))
+        path = None if baseline is None else Path(baseline).expanduser()
+        if path is not None and path.exists():
+            reference = load_baseline(path, inputs)
+        else:
+            if path is not None:
+                path.parent.mkdir(parents=True, exist_ok=True)
+            reference = run(None, _DTYPE_LABELS.get(dtype, str(dtype)), baseline_offload or offload)
+            if path is not None:
+                save_baseline(path, reference, inputs)
+
+        scored = []
+        for number, (label, config) in enumerate(labelled, 1):
+            candidate = run(config, label if labels.count(label) == 1 else f"{label} ({number})", offload)
+            scored.append((candidate, metrics.score(candidate, reference)))
+    return Comparison(inputs, reference, scored, metrics.lpips_obstacle)

@@ -1,0 +1,58 @@
+"""Runs copies of a pipeline that the user has loaded. They share its weights, and leave it as it was."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+from ..common.errors import InputError
+from ..hosts.models import models_of, offload_groups
+from ..pipeline.components import assign, is_ours
+from ..pipeline.in_place import dense_blueprint
+from ..pipeline.placing import fit, remove_offload_hooks
+from ..placement.fitting import placement_of
+
+
+def check_settings(pipe: Any, settings: Any) -> None:
+    """Raises what `quantize` would, as far as that needs no plan."""
+    models = models_of(pipe)
+    if not is_ours(settings):
+        raise InputError("Another library's setting applies as a pipeline loads. Name the model's folder instead.")
+    for name, config in assign(settings, {name: type(model) for name, model in models.items()}).items():
+        if config.source is not None:
+            raise InputError(f"{name} is given a file, which applies as a pipeline loads. Name the model's folder.")
+        dense_blueprint(name, models[name])
+
+
+@contextlib.contextmanager
+def parked(pipe: Any) -> Iterator[None]:
+    """Meanwhile its weights are in host memory, so that each run has the GPU to itself."""
+    models = models_of(pipe)
+    state = placement_of(models.values())
+    places = {name: {parameter.device for parameter in model.parameters()} for name, model in models.items()}
+    for name, devices in places.items():
+        is_split = len(devices) > 1 or any(device.type == "meta" for device in devices)
+        if offload_groups(models[name]) or (is_split and state is None):
+            raise InputError(f"{name} is offloaded or split by layer, so it cannot be copied. Name its folder instead.")
+    try:
+        for model in models.values():
+            model.to("cpu")
+        yield
+    finally:
+        if state is not None:
+            fit(pipe, state.max_memory)
+        else:
+            for name, devices in places.items():
+                models[name].to(next(iter(devices), "cpu"))
+
+
+def twin_of(pipe: Any) -> Any:
+    """With parameters of its own over the same memory, it can be quantized, moved and hooked on its own."""
+    parameters = (parameter for model in models_of(pipe).values() for parameter in model.parameters())
+    twin = copy.deepcopy(pipe, {id(each): nn.Parameter(each.data, each.requires_grad) for each in parameters})
+    remove_offload_hooks(twin)
+    return twin

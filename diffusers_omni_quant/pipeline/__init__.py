@@ -1,0 +1,1 @@
+"""Whole pipelines: what happens to each component, loading, quantizing in place, placing and calling."""

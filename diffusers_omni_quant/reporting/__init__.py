@@ -1,0 +1,1 @@
+"""What a model holds, or would hold once loaded."""

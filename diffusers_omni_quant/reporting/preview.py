@@ -1,0 +1,88 @@
+"""What a file holds and what a load would give, from configs and headers alone. No weights are downloaded."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections import Counter
+from dataclasses import dataclass, replace
+from typing import Any
+
+import diffusers
+import torch
+
+from ..families import family_of_tensors
+from ..formats import FORMATS
+from ..fusion import fuse_blocks
+from ..hosts.diffusers.pipelines import component_places, foresee, layouts_of, pipeline_name
+from ..loading.opening import open_file
+from ..pipeline.components import assign, is_ours, model_classes, plan_loads
+from ..placement.budget import streamed_in, typical_turns
+from ..placement.card import Limits, take_limits
+from ..placement.layout import Layout
+from ..planning.configs import GGUF_SUFFIX, suffix_of
+from ..planning.spec import as_config
+from ..weights import sources
+from ..weights.checkpoints.stored import PLAIN_TYPES, Stored
+from ..weights.payload import work_device
+from .report import Report, describe
+
+
+def _stored_bytes(stored: Stored) -> int:
+    if stored.packed:
+        return stored.rows * FORMATS[stored.format].row_bytes(stored.shape[1])
+    return math.prod(stored.shape) * PLAIN_TYPES[stored.format].itemsize
+
+
+def describe_file(reference: str | os.PathLike[str]) -> dict[str, Any]:
+    """A file's family, size, and tensors and bytes per type. A vector counts as F32 if it is packed."""
+    suffix = suffix_of(os.fspath(reference)) or GGUF_SUFFIX
+    checkpoint = open_file(sources.locate(reference, suffix), suffix)
+    family, counts, sizes = family_of_tensors(checkpoint.tensors), Counter[str](), Counter[str]()
+    for stored in checkpoint.tensors.values():
+        counts[stored.format] += 1
+        sizes[stored.format] += _stored_bytes(stored)
+    return {
+        "file": checkpoint.name,
+        "family": family and family.name,
+        "bytes": sum(file.size for file in checkpoint.files),
+        "parameters": sum(math.prod(stored.shape) for stored in checkpoint.tensors.values()),
+        "types": {kind: {"tensors": counts[kind], "bytes": total} for kind, total in sizes.most_common()},
+    }
+
+
+@dataclass
+class Preview:
+    report: Report
+    layouts: dict[str, Layout]
+
+
+def foresee_pipeline(
+    model: str | os.PathLike[str], spec: Any = None, dtype: torch.dtype = torch.bfloat16, limits: Limits | None = None
+) -> Preview:
+    """With `limits` that allow a GPU, the report shows what `device_map="auto"` would stream in a typical call."""
+    index = diffusers.DiffusionPipeline.load_config(model)
+    classes, settings = model_classes(index), as_config(spec)
+    configs = assign(settings, classes) if is_ours(settings) else {}
+    places, pipeline = (
+        component_places(model, classes, {"dtype": dtype}),
+        pipeline_name(diffusers.DiffusionPipeline, index),
+    )
+    loads, skipped = plan_loads(settings, configs, classes, places, pipeline, lambda: limits or take_limits(None))
+    foreseen, reports = foresee(loads, classes, places), {}
+    layouts = layouts_of(foreseen, loads)
+    turns = typical_turns(layouts, limits.gpu) if limits and limits.gpu else None
+    for name, (blueprint, config) in foreseen.items():
+        if config is not None and config.fused:
+            fuse_blocks(blueprint.model, config.attention)
+        with blueprint.tied() as empty:
+            described = describe(empty, config, work_device())
+        note = f"it has nothing to quantize: {skipped[name]}" if name in skipped else ""
+        streamed = min(streamed_in(turns, layouts, name), described.bytes) if turns else 0
+        reports[name] = replace(described, note=note, streamed_bytes=streamed)
+    return Preview(Report(reports), layouts)
+
+
+def preview(model: str | os.PathLike[str], spec: Any = None, dtype: torch.dtype = torch.bfloat16) -> Report:
+    """The `report()` that the pipeline would give on this machine."""
+    return foresee_pipeline(model, spec, dtype).report

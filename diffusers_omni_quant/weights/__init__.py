@@ -1,0 +1,1 @@
+"""Where weights come from: references, the Hub, and files as lazy tensors."""

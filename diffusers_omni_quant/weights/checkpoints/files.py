@@ -1,0 +1,135 @@
+"""Lists the tensors of GGUF, safetensors and PyTorch files, reading only their headers."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import pickle
+import re
+import zipfile
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import torch
+
+from ... import ggml
+from ...common.errors import InputError
+from ...common.strict_json import parse_json
+from ..sources import File
+from .stored import PLAIN_TYPES, Checkpoint, Stored, in_file, in_memory
+
+MAX_SAFETENSORS_HEADER_BYTES = 100 * 10**6  # The format's own limit.
+
+MODEL_PREFIXES = ("model.diffusion_model.", "diffusion_model.")
+
+
+def encoders_in(tensors: dict[str, Stored]) -> list[str]:
+    """The prefix of each text encoder of an all-in-one file."""
+    found = (re.match(r"text_encoders\.[^.]+\.transformer\.", name) for name in tensors)
+    return sorted({match[0] for match in found if match})
+
+
+def model_prefix(tensors: dict[str, Stored]) -> str:
+    """All-in-one files hold a VAE and text encoders too; the prefix marks the diffusion model's tensors."""
+    return next((prefix for prefix in MODEL_PREFIXES if any(name.startswith(prefix) for name in tensors)), "")
+
+
+def under(prefix: str, tensors: dict[str, Stored]) -> dict[str, Stored]:
+    """Marker tensors have no module path, and come with or without the prefix."""
+    return {n: t for n, t in tensors.items() if n.startswith((prefix, "__")) or n == "scaled_fp8"}
+
+
+def without_prefix(prefix: str, tensors: dict[str, Stored]) -> dict[str, Stored]:
+    return {name.removeprefix(prefix): stored for name, stored in under(prefix, tensors).items()}
+
+
+def open_gguf(parts: list[File]) -> Checkpoint:
+    headers = {}
+    for part in parts:
+        with part.open() as (stream, size):
+            headers[str(part)] = ggml.parse_header(stream, size, str(part))
+    header, tensors = ggml.merge_headers(headers), {}
+    by_path = {Path(str(part)): part for part in parts}
+    for name, info in header.tensors.items():
+        stored = in_file(by_path[info.path], info.offset, info.ggml_type, info.shape)
+        if (shape := header.metadata.get(f"comfy.gguf.orig_shape.{name}")) is not None:
+            if not _is_shape(shape) or math.prod(shape) != math.prod(info.shape):
+                raise InputError(
+                    f"{info.path} stores {name} as {info.shape} but gives its real shape as {shape}. Download it again."
+                )
+            stored = stored.reshaped(tuple(shape))
+        tensors[name] = stored
+    return Checkpoint(str(parts[0]), without_prefix(model_prefix(tensors), tensors), header.metadata, list(parts))
+
+
+def _is_shape(value: Any) -> bool:
+    return isinstance(value, list | tuple) and all(isinstance(size, int) and size >= 0 for size in value)
+
+
+def open_safetensors(file: File) -> Checkpoint:
+    """The library gives no offsets, and keeps the pages that it has read resident."""
+    with file.open() as (stream, size):
+        return _parse_safetensors(stream, size, file)
+
+
+def _parse_safetensors(stream: BinaryIO, size: int, file: File) -> Checkpoint:
+    def damaged(cause: str) -> InputError:
+        return InputError(f"{file} is not a usable safetensors file: {cause}")
+
+    start = stream.read(64)
+    length = int.from_bytes(start[:8], "little")
+    if start[8:9] != b"{":
+        raise damaged(_describe_other_file(start))
+    if length > min(size - 8, MAX_SAFETENSORS_HEADER_BYTES):
+        raise damaged(f"its header of {length:,} bytes is cut off or absurd. Download it again.")
+    stream.seek(8)
+    try:
+        header = parse_json(stream.read(length), "its header")
+        metadata = dict(header.pop("__metadata__", None) or {})
+        tensors, extents = {}, []
+        for key, entry in header.items():
+            kind, shape = str(entry["dtype"]), entry["shape"]
+            begin, end = map(int, entry["data_offsets"])
+            if kind not in PLAIN_TYPES:
+                raise InputError(f"{key} has the unsupported type {kind}")
+            if not _is_shape(shape) or begin < 0 or end - begin != math.prod(shape) * PLAIN_TYPES[kind].itemsize:
+                raise InputError(f"the shape of {key} does not fit its bytes")
+            if 8 + length + end > size:
+                raise InputError(f"it is cut off before the end of {key}")
+            tensors[key] = in_file(file, 8 + length + begin, kind, tuple(shape))
+            extents += [(begin, end, key)] if end > begin else []
+        for (_, end, first), (begin, _, second) in itertools.pairwise(sorted(extents)):
+            if begin < end:
+                raise InputError(f"{first} and {second} overlap")
+    except (ValueError, KeyError, TypeError, OverflowError) as error:
+        raise damaged(f"{str(error).rstrip('.')}. Check that it is the right file, or download it again.") from error
+    return Checkpoint(str(file), tensors, metadata, [file])
+
+
+def _describe_other_file(start: bytes) -> str:
+    if start.startswith(b"GGUF"):
+        return "it is a GGUF file. Give it a name that ends in .gguf, or use GGUFConfig for it."
+    return ggml.describe_other_file(start, expected="a safetensors header")
+
+
+def _read_pickle(file: File) -> dict[str, Stored]:
+    path = file.download()
+    try:
+        with file.open():  # Only the zip format can be mapped.
+            state = torch.load(path, map_location="cpu", mmap=zipfile.is_zipfile(path), weights_only=True)
+    except (pickle.UnpicklingError, RuntimeError, EOFError, KeyError, IndexError) as error:
+        raise InputError(f"{file} is not a usable PyTorch checkpoint ({error}). Download it again.") from error
+    if not isinstance(state, dict):
+        raise InputError(f"{file} holds a {type(state).__name__}, not a state dict.")
+    # Training code also leaves such things as the step in them.
+    return {name: in_memory(tensor, file) for name, tensor in state.items() if isinstance(tensor, torch.Tensor)}
+
+
+def open_shards(files: list[File]) -> Checkpoint:
+    """The files that `save_pretrained` writes, downloaded if need be."""
+    name = str(files[0])
+    checkpoint = Checkpoint(name if len(files) == 1 else name.removesuffix(files[0].name)[:-1], files=files)
+    checkpoint.download()
+    for file in files:
+        checkpoint.tensors |= open_safetensors(file).tensors if file.suffix == ".safetensors" else _read_pickle(file)
+    return checkpoint

@@ -1,0 +1,113 @@
+"""Quantized safetensors files: finds each layer's format, by what the file declares or what its tensors show."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from ...common.errors import InputError
+from ...common.strict_json import parse_json
+from ..sources import File
+from . import modelopt
+from .files import MODEL_PREFIXES
+from .repacking import READERS, Layer, UnsupportedError
+from .stored import Stored
+
+_SPELLINGS = {"scale_weight": "weight_scale"}
+_SCALES = ("weight_scale", "weight_scale_inv", "weight_s_channel")
+# Input scales are calibrated per tensor; ours are computed per token as the layer runs.
+_UNUSED = ("input_scale", "scale_input", "comfy_quant", "scaled_fp8")
+_SIDE_KEYS = (*_SCALES, *_SPELLINGS, *_UNUSED, "weight_scale_2", "weight_s_rel", "weight_codebook")
+_UNSUPPORTED = ("pre_quant_scale", "weight_correction", "weight_zeros")
+_FP8 = {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
+_MODELOPT, _UNTOLD = "ModelOpt's nvfp4", "nvfp4 with nothing to tell ComfyUI's layout from ModelOpt's"
+
+
+def published_tensors(
+    tensors: dict[str, Stored], metadata: dict[str, str], file: str, source: File | None = None
+) -> dict[str, Stored]:
+    """`tensors` are one model's, from `source`. Each weight comes back joined with its side tensors."""
+    declared, result = _declared_layers(tensors, metadata, file), {}
+    sides: dict[str, dict[str, Stored]] = {}
+    for name, stored in tensors.items():
+        layer, _, last = name.rpartition(".")
+        if last in (*_SIDE_KEYS, *_UNSUPPORTED):
+            sides.setdefault(layer, {})[_SPELLINGS.get(last, last)] = stored
+        elif not name.endswith("comfy_attention.config"):
+            result[name] = stored
+    marker = next((parts["scaled_fp8"] for parts in sides.values() if "scaled_fp8" in parts), None)
+    defaults = {"full_precision_matrix_mult": marker is not None and math.prod(marker.shape) == 2}
+    is_scaled = any(key in parts for parts in sides.values() for key in _SCALES)
+    grids = {name: p["weight_scale"] for name, p in sides.items() if {"weight_scale", "weight_scale_2"} <= p.keys()}
+    is_marked = any(declared.get(layer, {}).get("format") for layer in grids)
+    nvfp4 = _nvfp4_layout(list(grids.values()), is_marked, metadata, file, source) if grids else _UNTOLD
+
+    for name, weight in result.items():
+        layer, _, last = name.rpartition(".")
+        parts, settings = sides.get(layer, {}), defaults | declared.get(layer, {})
+        has_scale, is_fp8_matrix = (
+            any(key in parts for key in _SCALES),
+            weight.format in _FP8 and len(weight.shape) == 2,
+        )
+        if last != "weight" or not (
+            has_scale or is_fp8_matrix or (layer in declared and weight.format in ("I8", "U8"))
+        ):
+            continue
+        # Rounded with a scale and read without it, a weight is thousands of times too large.
+        if not has_scale and (is_scaled or layer in declared):
+            raise InputError(f"{file} holds scaled weights but has no scale for {layer}. Use the original upload.")
+        kind = str(settings.get("format") or _evident_format(weight, parts, settings, nvfp4))
+        kind = nvfp4 if kind == "nvfp4" and grids else kind
+        try:
+            if kind not in READERS:
+                raise UnsupportedError(f"which is none of {', '.join(READERS)}")
+            if extra := next((key for key in _UNSUPPORTED if key in parts), None):
+                raise UnsupportedError(f"with a {extra}, which is not supported")
+            result[name] = READERS[kind](Layer(weight, parts, settings))
+        except UnsupportedError as error:
+            raise InputError(f"{file} stores {layer} as {kind}, {error}. Use another file of this model.") from error
+    return result
+
+
+def _nvfp4_layout(
+    grids: list[Stored], is_marked: bool, metadata: dict[str, str], file: str, source: File | None
+) -> str:
+    """One layout holds for a whole file. ModelOpt can write ComfyUI's markers, and leaves its nibbles as they are."""
+    has_config = modelopt.has_config_in_header(metadata, file)
+    if is_marked and not has_config:
+        return "nvfp4"
+    if any(map(modelopt.is_unpadded, grids)):
+        return _MODELOPT
+    if is_marked:
+        return "nvfp4 under both ComfyUI's markers and ModelOpt's config, whose layouts differ"
+    if not (has_config or (source is not None and modelopt.has_config_beside(source))):
+        return _UNTOLD
+    return "ModelOpt's nvfp4 with scales that look swizzled" if modelopt.look_swizzled(grids) else _MODELOPT
+
+
+def _evident_format(weight: Stored, parts: dict[str, Stored], settings: dict[str, Any], nvfp4: str) -> str:
+    if "weight_scale_inv" in parts:
+        return "block-scaled FP8"
+    if weight.format == "U8" and "weight_scale_2" in parts:
+        return nvfp4
+    if weight.format == "I8" and settings.keys() & {"convrot", "per_row"}:  # The markers of ComfyUI-INT8-Fast.
+        return "int8_tensorwise"
+    return _FP8.get(weight.format, f"unlabelled {weight.format}")
+
+
+def _declared_layers(tensors: dict[str, Stored], metadata: dict[str, str], file: str) -> dict[str, dict[str, Any]]:
+    """Each layer's settings, from `comfy_quant` tensors and from the header, which wins."""
+    try:
+        layers = {
+            name.removesuffix(".comfy_quant"): parse_json(stored.read().numpy().tobytes(), name)
+            for name, stored in tensors.items()
+            if name.endswith(".comfy_quant")
+        }
+        for layer, settings in (
+            parse_json(metadata.get("_quantization_metadata", "{}"), "its header").get("layers", {}).items()
+        ):
+            known = (prefix + layer for prefix in ("", *MODEL_PREFIXES) if f"{prefix}{layer}.weight" in tensors)
+            layers[next(known, layer)] = {"format": settings} if isinstance(settings, str) else settings
+        return {layer: dict(settings.get("params", {})) | settings for layer, settings in layers.items()}
+    except (ValueError, TypeError, AttributeError) as error:
+        raise InputError(f"{file} has unreadable quantization metadata ({error}). Download it again.") from error

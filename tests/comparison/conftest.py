@@ -1,0 +1,1 @@
+from tests.comparison.support import offline, random_backbone  # noqa: F401

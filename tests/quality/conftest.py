@@ -1,1 +1,0 @@
-from tests.quality.support import offline, random_backbone  # noqa: F401
