@@ -26,9 +26,6 @@ FORMAT_VERSION = 2
 GGUF_SUFFIX, SAFETENSORS_SUFFIX = ".gguf", ".safetensors"
 QUANT_TYPES = (*ggml.ENCODABLE, *ggml.RECIPES)
 
-# Version 1's reader refuses these, so they are saved only where they are used.
-_SINCE_VERSION_2 = ("modules_to_convert", "weights", "attention")
-
 Patterns = str | Iterable[str] | None
 Reference = str | os.PathLike[str]
 
@@ -82,9 +79,8 @@ def _switch(argument: str, given: bool) -> bool:
 
 
 class BaseConfig(QuantizationConfigMixin, TransformersConfigMixin):
-    attention: str | None = None  # Also for a config that an earlier release pickled.
     references: ClassVar[tuple[str, ...]] = ("weights",)
-    """The arguments that name files. All but `mmproj` are names for one thing."""
+    """The arguments that name files."""
     packs_modulation: ClassVar[bool] = False
 
     def __init__(
@@ -109,18 +105,13 @@ class BaseConfig(QuantizationConfigMixin, TransformersConfigMixin):
     @property
     def source(self) -> str | None:
         """The file to load in place of the component's own checkpoint."""
-        return self.weights or getattr(self, self.references[0])
+        return self.weights
 
     @property
     def suffix(self) -> str:
         """The kind of file that `source` names. Where the reference does not show it, the config's own kind."""
         own = GGUF_SUFFIX if self.quant_method == Method.GGUF else SAFETENSORS_SUFFIX
         return own if self.weights is None else suffix_of(self.weights) or own
-
-    def _take_old_name(self, argument: str, given: Reference | None) -> str | None:
-        if given is not None and self.weights is not None:
-            raise InputError(f"weights and {argument} both name a file. Give one of them.")
-        return _reference(argument, given)
 
     def for_formats(self, formats: Collection[str]) -> BaseConfig:
         """The config to use, given the packed formats of its file."""
@@ -156,16 +147,13 @@ class BaseConfig(QuantizationConfigMixin, TransformersConfigMixin):
         return planned
 
     def to_dict(self) -> dict[str, Any]:
-        """In the oldest format version that can hold it, so that older releases open all that they can."""
-        data = copy.deepcopy({k: v for k, v in vars(self).items() if k != "plan" and (v or k not in _SINCE_VERSION_2)})
-        is_new = self.quant_method == Method.INT8 or self.product == "int8" or data.keys() & _SINCE_VERSION_2
-        version = 2 if is_new else 1 if self.plan is None else self.plan.version
-        data["plan"] = None if self.plan is None else self.plan.to_dict(version)
+        data = copy.deepcopy({key: value for key, value in vars(self).items() if key != "plan"})
+        data["plan"] = None if self.plan is None else self.plan.to_dict()
         # This is saved, and sent to the Hub in the user agent, so only a reference's last part goes in.
         for argument in self.references:
             if data.get(argument) is not None:
                 data[argument] = _last_part(data[argument])
-        return data | {"quant_method": self.quant_method.value, "format_version": version}
+        return data | {"quant_method": self.quant_method.value, "format_version": FORMAT_VERSION}
 
     def to_diff_dict(self) -> dict[str, Any]:
         return self.to_dict()
@@ -183,6 +171,8 @@ class BaseConfig(QuantizationConfigMixin, TransformersConfigMixin):
                 f"This model was saved in format version {version!r}, and this diffusers_omni_quant reads versions up "
                 f"to {FORMAT_VERSION}. Upgrade diffusers_omni_quant."
             )
+        if (file := data.pop("fp8_model", None)) is not None:  # Saved configs may hold `weights` under this key.
+            data["weights"] = file
         if unknown := data.keys() - cls.arguments():
             raise InputError(
                 f"This model's quantization_config has the unknown key {min(unknown)!r}. "
@@ -224,14 +214,12 @@ class FP8Config(_EightBitConfig):
         activation_scheme: "dynamic" quantizes activations per token where there are FP8 units; "none" never does.
         weights: A file to load in place of the component's checkpoint: a path or Hub reference. The layers that it
             packs stay as they are stored. If it packs none, it is quantized as it loads.
-        fp8_model: Another name for `weights`, for a safetensors file.
         modules_to_convert: Patterns of sensitive layers and token tables to pack too. They stay weight-only.
         fused: Whether to run fused blocks where the model has them.
         trim: Skip the parts of a text encoder that plain text-to-image never reads.
         attention: "int8" runs long attention in 8 bits, in fused blocks.
     """
 
-    references = ("fp8_model", "weights")
     format = "FP8"
 
     def __init__(
@@ -240,7 +228,6 @@ class FP8Config(_EightBitConfig):
         activation_scheme: str = "dynamic",
         *,
         weights: Reference | None = None,
-        fp8_model: Reference | None = None,
         modules_to_convert: Patterns = None,
         fused: bool = True,
         trim: bool = False,
@@ -248,14 +235,12 @@ class FP8Config(_EightBitConfig):
     ) -> None:
         super().__init__(Method.FP8, weights, modules_to_not_convert, modules_to_convert, fused, trim, attention)
         self.activation_scheme = one_of("activation_scheme", activation_scheme, ("dynamic", "none"))
-        self.fp8_model = self._take_old_name("fp8_model", fp8_model)
 
 
 class INT8Config(_EightBitConfig):
     """Rotated INT8 weights with a scale per output row, made while the model loads.
 
-    The modulation layers of the repeated blocks are packed too, and stay weight-only. The arguments are `FP8Config`'s,
-    less `fp8_model`.
+    The modulation layers of the repeated blocks are packed too, and stay weight-only. The arguments are `FP8Config`'s.
     """
 
     format = "INT8"
@@ -337,15 +322,21 @@ class GGUFConfig(BaseConfig):
         super().__init__(Method.GGUF, weights, modules_to_not_convert, modules_to_convert, fused, trim, attention)
         if weights is None and (gguf_model is None) == (quant_type is None):
             raise InputError("GGUFConfig takes either gguf_model, a file to load, or quant_type, to quantize at load.")
+        if weights is not None and gguf_model is not None:
+            raise InputError("weights and gguf_model both name a file. Give one of them.")
         if mmproj is not None and ((gguf_model or weights) is None or trim):
             raise InputError("mmproj goes with gguf_model, and not with trim=True, which leaves the vision tower out.")
         if layer_types and (quant_type is None or not isinstance(layer_types, Mapping)):
             raise InputError("layer_types maps layer patterns to types, and goes with quant_type.")
-        self.gguf_model, self.mmproj = self._take_old_name("gguf_model", gguf_model), _reference("mmproj", mmproj)
+        self.gguf_model, self.mmproj = _reference("gguf_model", gguf_model), _reference("mmproj", mmproj)
         self.quant_type = None if quant_type is None else one_of("quant_type", quant_type, QUANT_TYPES)
         self.compute = one_of("compute", compute, ("exact", "fp8", "int8"))
         types = layer_types or {}
         self.layer_types = {pattern: one_of("type", types[pattern], QUANT_TYPES) for pattern in _patterns(types)}
+
+    @property
+    def source(self) -> str | None:
+        return self.weights or self.gguf_model
 
     @property
     def product(self) -> str:

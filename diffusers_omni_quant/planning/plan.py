@@ -29,8 +29,6 @@ class Plan:
     layers: dict[str, LayerPlan] = field(default_factory=dict)
     absent: dict[str, str] = field(default_factory=dict)
     """Modules that are not loaded, each with the reason and the remedy."""
-    version: int = 1
-    """The oldest format version that can hold it."""
     saved_digest: str | None = field(default=None, compare=False)
     error_shares: dict[str, float] = field(default_factory=dict)
     """For a model that was planned to a size, each layer's share of the output's squared error."""
@@ -45,16 +43,12 @@ class Plan:
         packed = sorted((name, layer.format, layer.product) for name, layer in self.layers.items() if layer.format)
         return hashlib.sha256(json.dumps([packed, sorted(self.absent)]).encode()).hexdigest()[:16]
 
-    def to_dict(self, version: int) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, Any]:
         groups = defaultdict(list)
         for name, layer in self.layers.items():
             groups[layer].append(name)
-
-        def product(layer: LayerPlan) -> dict[str, Any]:
-            return {"fp8_matmul": layer.product == "fp8"} if version == 1 else {"product": layer.product}
-
         layers = [
-            {"format": layer.format, **product(layer), "note": layer.note, "names": names}
+            {"format": layer.format, "product": layer.product, "note": layer.note, "names": names}
             for layer, names in groups.items()
         ]
         shares = {"error_shares": self.error_shares} if self.error_shares else {}
@@ -64,7 +58,7 @@ class Plan:
     def from_dict(cls, data: Any, version: int) -> Plan:
         _check_keys(data, _KEYS, optional={"digest", "error_shares"})
         groups, absent = _typed(data, "layers", list), _typed(data, "absent", dict)
-        plan = cls({}, {name: _typed(absent, name, str) for name in absent}, version, data.get("digest"))
+        plan = cls({}, {name: _typed(absent, name, str) for name in absent}, data.get("digest"))
         shares = _typed(data, "error_shares", dict) if "error_shares" in data else {}
         plan.error_shares = {name: _typed(shares, name, float) for name in shares}
         for group in groups:

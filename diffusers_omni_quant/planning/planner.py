@@ -6,14 +6,13 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from torch import nn
 
-from .. import ggml
 from ..common.errors import InputError
 from ..formats import FORMATS
 from ..products import DENSE
 from ..weights.checkpoints.renaming import file_groups
 from ..weights.checkpoints.stored import Stored
 from .blueprint import Blueprint
-from .configs import BaseConfig, Method
+from .configs import BaseConfig
 from .matching import inside
 from .patterns import abridged, matches_any, suggest_layers, user_pattern_matches
 from .plan import LayerPlan, Plan, damaged_plan
@@ -99,7 +98,7 @@ def plan_online(config: BaseConfig, blueprint: Blueprint, absent: dict[str, str]
     if not any(layer.format for layer in layers.values()):
         reasons = abridged({layer.note for layer in layers.values()}) or "it has no linear layers"
         raise NothingToQuantizeError(blueprint.name, reasons)
-    return _versioned(config, blueprint, Plan(layers, absent))
+    return Plan(layers, absent)
 
 
 def plan_from_file(
@@ -118,17 +117,7 @@ def plan_from_file(
         else:
             layer = _encoded(config, blueprint, name, name, skip)
         layers |= dict.fromkeys(holders, layer)
-    return _versioned(config, blueprint, Plan(layers, absent))
-
-
-def _versioned(config: BaseConfig, blueprint: Blueprint, plan: Plan) -> Plan:
-    """Version 1's reader takes the kind of format from the method, and knows tables of GGML blocks only."""
-    for name, layer in plan.layers.items():
-        is_fp8_linear = layer.format == "FP8" and isinstance(blueprint.layers[name], nn.Linear)
-        known = layer.format in ggml.FORMATS if config.quant_method == Method.GGUF else is_fp8_linear
-        if layer.format is not None and not (known and layer.product in (DENSE, "fp8")):
-            plan.version = 2
-    return plan
+    return Plan(layers, absent)
 
 
 def check_saved(plan: Plan, blueprint: Blueprint) -> None:

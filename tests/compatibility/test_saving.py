@@ -18,7 +18,7 @@ def test_shards_reload_identically_without_quantizing_again(subject, tmp_path, m
     subject.model.save_pretrained(tmp_path, max_shard_size="500KB")
     assert len(list(tmp_path.glob("*-of-*.safetensors"))) > 1
     text = (tmp_path / "config.json").read_text()
-    assert json.loads(text)["quantization_config"]["format_version"] == (2 if "int8" in subject.backend else 1)
+    assert json.loads(text)["quantization_config"]["format_version"] == 2
     assert str(tmp_path.parent) not in text
 
     monkeypatch.delattr("diffusers_omni_quant.loading.applying.make_payload")

@@ -94,7 +94,7 @@ def messages(tmp_path_factory):
     cases = [
         case(type(model), folder, GGUFConfig, gguf_model=folder / name)
         if name.endswith(".gguf")
-        else case(type(model), folder, FP8Config, fp8_model=folder / name)
+        else case(type(model), folder, FP8Config, weights=folder / name)
         for name in ("sound.gguf", *EXPECTED)
     ]
     return dict(zip(EXPECTED, results_of("errors", cases), strict=True))

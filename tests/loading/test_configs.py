@@ -30,9 +30,14 @@ def test_a_config_belongs_to_both_hosts_and_survives_json(config):
 
 @pytest.mark.parametrize("path", ["/home/ada/secret/x.gguf", Path("~/secret/x.gguf"), r"C:\secret\x.gguf"])
 def test_no_local_path_is_saved_or_sent(path):
-    for config in (GGUFConfig(path, mmproj=path), FP8Config(fp8_model=path)):
+    for config in (GGUFConfig(path, mmproj=path), FP8Config(weights=path)):
         text = json.dumps(config.to_dict()) + repr(config)
         assert "secret" not in text and "x.gguf" in text
+
+
+def test_a_saved_config_may_name_its_file_as_fp8_model():
+    saved = {"quant_method": "omni_fp8", "format_version": 1, "fp8_model": "x.safetensors", "plan": None}
+    assert FP8Config.from_dict(saved) == FP8Config(weights="x.safetensors")
 
 
 def test_a_later_format_version_asks_for_an_upgrade():

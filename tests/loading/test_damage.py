@@ -27,7 +27,7 @@ def flux2():
 @pytest.fixture
 def load_file(flux2, tmp_path):
     def load(path):
-        config = GGUFConfig(path) if str(path).endswith(".gguf") else FP8Config(fp8_model=path)
+        config = GGUFConfig(path) if str(path).endswith(".gguf") else FP8Config(weights=path)
         return type(flux2).from_pretrained(config_only(flux2, tmp_path / "base"), quantization_config=config)
 
     return load

@@ -20,7 +20,7 @@ def flux2():
 @pytest.fixture
 def load(tmp_path):
     def load(model, tensors, metadata=None):
-        config = FP8Config(fp8_model=write_safetensors(tmp_path / "fp8.safetensors", tensors, metadata))
+        config = FP8Config(weights=write_safetensors(tmp_path / "fp8.safetensors", tensors, metadata))
         folder = config_only(model, tmp_path / "base")
         return type(model).from_pretrained(folder, quantization_config=config, dtype=torch.float32)
 

@@ -59,7 +59,7 @@ def test_an_fp8_file_on_the_hub_replaces_the_shards_too(hub, settings, miniature
     (tmp_path / "files").mkdir()
     write_safetensors(tmp_path / "files/base-fp8.safetensors", *fp8_tensors("flux2", model, "header"))
     hub.add("maker/base-fp8", tmp_path / "files")
-    settings = pipeline_config({"method": "fp8", "fp8_model": "maker/base-fp8"})
+    settings = pipeline_config({"method": "fp8", "weights": "maker/base-fp8"})
     pipeline = diffusers.DiffusionPipeline.from_pretrained(BASE, quantization_config=settings)
     assert set(formats(pipeline.transformer).values()) == {"FP8"}
     assert weights_requested(hub) == {"text_encoder", "vae"}

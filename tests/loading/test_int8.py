@@ -1,7 +1,5 @@
 """`INT8Config`, `modules_to_convert`, and the format version that each saves as."""
 
-import json
-
 import pytest
 import torch
 
@@ -83,24 +81,3 @@ def test_a_file_s_dense_layers_can_be_packed_too(load, tmp_path):
 def test_a_pattern_to_convert_that_matches_nothing_is_refused(load):
     with pytest.raises(ValueError, match="Did you mean 'embed_tokens'"):
         load("qwen3", INT8Config(modules_to_convert="embed_token"))
-
-
-@pytest.mark.parametrize(
-    ("config", "version"),
-    [
-        (FP8Config(), 1),
-        (GGUFConfig(quant_type="Q8_0", compute="fp8"), 1),
-        (INT8Config(None, "none"), 2),
-        (GGUFConfig(quant_type="Q8_0", compute="int8"), 2),
-        (FP8Config(modules_to_convert="proj_out"), 2),
-    ],
-)
-def test_only_what_is_new_saves_as_version_2(config, version, load, tmp_path, pytestconfig):
-    load("flux2", config).save_pretrained(tmp_path)
-    saved = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
-    assert saved["format_version"] == version
-    if version == 1:
-        sample = pytestconfig.rootpath / f"tests/samples/v1/transformer_{saved['quant_method'][5:]}/config.json"
-        released = json.loads(sample.read_text())["quantization_config"]
-        assert saved.keys() == released.keys()
-        assert saved["plan"]["layers"][0].keys() == released["plan"]["layers"][0].keys()

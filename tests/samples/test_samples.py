@@ -28,9 +28,12 @@ def test_each_version_has_samples():
 
 @pytest.mark.parametrize("folder", SAMPLES, ids=lambda folder: f"{folder.parent.name}-{folder.name}")
 @torch.no_grad()
-def test_a_sample_gives_the_output_that_it_gave_when_saved(folder):
+def test_a_sample_gives_the_output_that_it_gave_when_saved(folder, tmp_path):
     arguments = safetensors.torch.load_file(folder / "call.safetensors")
     expected = arguments.pop("output")
     model = HOSTS[folder.name.partition("_")[0]].from_pretrained(folder, dtype=torch.float32).cpu()
     assert packed_layers(model)
     assert relative_error(main_output(model(**arguments)), expected) < 1e-4
+    model.save_pretrained(tmp_path)
+    again = type(model).from_pretrained(tmp_path, dtype=torch.float32).cpu()
+    assert torch.equal(main_output(again(**arguments)), main_output(model(**arguments)))
