@@ -10,7 +10,7 @@ import torch
 from .guard import Fusion
 from .steps import (
     Modulated,
-    Rotation,
+    Rope,
     Stream,
     activate_project,
     add_gated,
@@ -24,10 +24,10 @@ from .steps import (
 Extras = dict[str, Any] | None
 
 
-def _obstacle(block: Any, rotation: Rotation | None, extras: Extras) -> str | None:
+def _obstacle(block: Any, rope: Rope | None, extras: Extras) -> str | None:
     if extras:
         return "extra attention arguments"
-    return "no rotary embedding" if rotation is None else head_obstacle(block.attn.norm_q)
+    return "no rotary embedding" if rope is None else head_obstacle(block.attn.norm_q)
 
 
 def _modulation(norm: Any, temb: torch.Tensor, count: int) -> Sequence[torch.Tensor]:
@@ -43,10 +43,10 @@ def _double(
     text: torch.Tensor,
     image: torch.Tensor,
     modulations: Sequence[Sequence[torch.Tensor]],
-    rotation: Any,
+    rope: Any,
     mask: Any,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    (cos, sin), length, (for_text, for_image) = rotation, text.shape[1], modulations
+    (cos, sin), length, (for_text, for_image) = rope, text.shape[1], modulations
     text, image = joint_attention(
         block.attn,
         Modulated(text, block.norm1_context.norm, for_text, (cos[:length], sin[:length])),
@@ -59,12 +59,12 @@ def _double(
     )
 
 
-def _single(block: Any, x: torch.Tensor, modulation: Sequence[torch.Tensor], rotation: Any, mask: Any) -> torch.Tensor:
+def _single(block: Any, x: torch.Tensor, modulation: Sequence[torch.Tensor], rope: Any, mask: Any) -> torch.Tensor:
     attn, (shift, scale, gate) = block.attn, modulation
     query, key, value, hidden = norm_project(
         x, block.norm.norm, scale, shift, attn.to_q, attn.to_k, attn.to_v, block.proj_mlp
     )
-    attended = attend(attn, [Stream(query, key, value, attn.norm_q, attn.norm_k, *rotation)], mask)
+    attended = attend(attn, [Stream(query, key, value, attn.norm_q, attn.norm_k, *rope)], mask)
     return add_gated(x, activate_project(block.proj_out, hidden, None, attended, "gelu"), gate, clip=True)
 
 
@@ -73,7 +73,7 @@ def double_block(
     hidden_states: torch.Tensor,
     encoder_hidden_states: torch.Tensor,
     temb: torch.Tensor,
-    image_rotary_emb: Rotation | None = None,
+    image_rotary_emb: Rope | None = None,
     joint_attention_kwargs: Extras = None,
 ) -> Any:
     if obstacle := _obstacle(block, image_rotary_emb, joint_attention_kwargs):
@@ -87,7 +87,7 @@ def single_block(
     hidden_states: torch.Tensor,
     encoder_hidden_states: torch.Tensor,
     temb: torch.Tensor,
-    image_rotary_emb: Rotation | None = None,
+    image_rotary_emb: Rope | None = None,
     joint_attention_kwargs: Extras = None,
 ) -> Any:
     if obstacle := _obstacle(block, image_rotary_emb, joint_attention_kwargs):
@@ -102,7 +102,7 @@ def chroma_double_block(
     hidden_states: torch.Tensor,
     encoder_hidden_states: torch.Tensor,
     temb: torch.Tensor,
-    image_rotary_emb: Rotation | None = None,
+    image_rotary_emb: Rope | None = None,
     attention_mask: torch.Tensor | None = None,
     joint_attention_kwargs: Extras = None,
 ) -> Any:
@@ -118,7 +118,7 @@ def chroma_single_block(
     block: Any,
     hidden_states: torch.Tensor,
     temb: torch.Tensor,
-    image_rotary_emb: Rotation | None = None,
+    image_rotary_emb: Rope | None = None,
     attention_mask: torch.Tensor | None = None,
     joint_attention_kwargs: Extras = None,
 ) -> Any:

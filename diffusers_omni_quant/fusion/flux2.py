@@ -10,7 +10,7 @@ import torch
 from .guard import Fusion
 from .steps import (
     Modulated,
-    Rotation,
+    Rope,
     Stream,
     activate_project,
     add_gated,
@@ -43,7 +43,7 @@ def double_block(
     encoder_hidden_states: torch.Tensor,
     temb_mod_img: torch.Tensor,
     temb_mod_txt: torch.Tensor,
-    image_rotary_emb: Rotation | None = None,
+    image_rotary_emb: Rope | None = None,
     joint_attention_kwargs: dict[str, Any] | None = None,
 ) -> Any:
     extras = joint_attention_kwargs or {}
@@ -69,7 +69,7 @@ def single_block(
     hidden_states: torch.Tensor,
     encoder_hidden_states: torch.Tensor | None,
     temb_mod: torch.Tensor,
-    image_rotary_emb: Rotation | None = None,
+    image_rotary_emb: Rope | None = None,
     joint_attention_kwargs: dict[str, Any] | None = None,
     split_hidden_states: bool = False,
     text_seq_len: int | None = None,

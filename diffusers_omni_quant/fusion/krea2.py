@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from .guard import Fusion
-from .steps import RMSNorm, Rotation, Stream, activate_project, add_gated, attend, head_obstacle, norm_project
+from .steps import RMSNorm, Rope, Stream, activate_project, add_gated, attend, head_obstacle, norm_project
 
 
 def _plus_one(norm: Any) -> RMSNorm:
@@ -18,7 +18,7 @@ def block_forward(
     block: Any,
     hidden_states: torch.Tensor,
     temb: torch.Tensor,
-    image_rotary_emb: Rotation | None,
+    image_rotary_emb: Rope | None,
     attention_mask: torch.Tensor | None = None,
 ) -> Any:
     x, attn, ff = hidden_states, block.attn, block.ff

@@ -9,7 +9,7 @@ import torch
 
 from .attention import attention
 from .guard import Fusion
-from .steps import Rotation, add_gated, gelu_feed_forward, head_size_obstacle, norm_heads, norm_project, project
+from .steps import Rope, add_gated, gelu_feed_forward, head_size_obstacle, norm_heads, norm_project, project
 
 Mask = torch.Tensor | None
 
@@ -22,23 +22,21 @@ def _query_layers(attn: Any) -> list[torch.nn.Module]:
     return [attn.to_q] if attn.to_gate_logits is None else [attn.to_q, attn.to_gate_logits]
 
 
-def _heads(x: torch.Tensor, norm: Any, attn: Any, rotation: Rotation | None) -> torch.Tensor:
-    if rotation is None:
+def _heads(x: torch.Tensor, norm: Any, attn: Any, rope: Rope | None) -> torch.Tensor:
+    if rope is None:
         return norm_heads(x, norm, attn.heads)
     if attn.rope_type == "split":
-        return norm_heads(
-            x, norm, attn.heads, (rotation[0].transpose(1, 2), rotation[1].transpose(1, 2)), attn.head_dim // 2
-        )
-    cos, sin = (table.unflatten(-1, (attn.heads, -1)) for table in rotation)
+        return norm_heads(x, norm, attn.heads, (rope[0].transpose(1, 2), rope[1].transpose(1, 2)), attn.head_dim // 2)
+    cos, sin = (table.unflatten(-1, (attn.heads, -1)) for table in rope)
     return norm_heads(x, norm, attn.heads, (cos, sin))
 
 
 def _attend(
-    attn: Any, projections: Sequence[torch.Tensor], mask: Mask, rotations: Sequence[Rotation | None] = (None, None)
+    attn: Any, projections: Sequence[torch.Tensor], mask: Mask, ropes: Sequence[Rope | None] = (None, None)
 ) -> torch.Tensor:
     """`projections` are the key, the value and those of `_query_layers`."""
     key, value, query, *logits = projections
-    query, key = _heads(query, attn.norm_q, attn, rotations[0]), _heads(key, attn.norm_k, attn, rotations[1])
+    query, key = _heads(query, attn.norm_q, attn, ropes[0]), _heads(key, attn.norm_k, attn, ropes[1])
     out = attention(attn, query, key, value.view(key.shape), None if mask is None else mask[:, None])
     if logits:
         out = (out.view(query.shape) * (2 * logits[0].sigmoid())[..., None]).flatten(2)
@@ -50,7 +48,7 @@ def _alone(
     stream: str,
     x: torch.Tensor,
     modulation: Sequence[torch.Tensor],
-    rotation: Rotation | None,
+    rope: Rope | None,
     mask: Mask,
     prompt: torch.Tensor,
     prompt_temb: torch.Tensor | None,
@@ -63,7 +61,7 @@ def _alone(
         modulation[:3],
     )
     projections = norm_project(x, norm, scale, shift, attn.to_k, attn.to_v, *_query_layers(attn))
-    x = add_gated(x, _attend(attn, projections, mask, (rotation, rotation)), gate)
+    x = add_gated(x, _attend(attn, projections, mask, (rope, rope)), gate)
 
     if block.cross_attn_adaln:
         shift, scale = _modulation(getattr(block, f"{stream}prompt_scale_shift_table").to(x.dtype), prompt_temb)
@@ -98,10 +96,10 @@ def block_forward(
     temb_ca_audio_gate: torch.Tensor,
     temb_prompt: torch.Tensor | None = None,
     temb_prompt_audio: torch.Tensor | None = None,
-    video_rotary_emb: Rotation | None = None,
-    audio_rotary_emb: Rotation | None = None,
-    ca_video_rotary_emb: Rotation | None = None,
-    ca_audio_rotary_emb: Rotation | None = None,
+    video_rotary_emb: Rope | None = None,
+    audio_rotary_emb: Rope | None = None,
+    ca_video_rotary_emb: Rope | None = None,
+    ca_audio_rotary_emb: Rope | None = None,
     encoder_attention_mask: Mask = None,
     audio_encoder_attention_mask: Mask = None,
     self_attention_mask: Mask = None,

@@ -8,7 +8,7 @@ import torch
 
 from .attention import attention
 from .guard import Fusion
-from .steps import Rotation, activate_project, add_gated, head_obstacle, norm_heads, norm_project, project
+from .steps import Rope, activate_project, add_gated, head_obstacle, norm_heads, norm_project, project
 
 
 def block_forward(
@@ -16,7 +16,7 @@ def block_forward(
     hidden_states: torch.Tensor,
     temb: torch.Tensor,
     adaln_indices: torch.Tensor,
-    rotary_emb: Rotation | None,
+    rotary_emb: Rope | None,
     attention_mask: torch.Tensor | None = None,
 ) -> Any:
     x, index, attn, ff = hidden_states, adaln_indices, block.attn, block.ff

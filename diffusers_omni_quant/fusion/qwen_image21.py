@@ -9,7 +9,7 @@ import torch
 
 from .attention import attention
 from .guard import Fusion
-from .steps import Stream, activate_project, add_gated, head_obstacle, norm_project, project, rotated_streams
+from .steps import Stream, activate_project, add_gated, head_obstacle, norm_project, project, roped_streams
 
 Segments = Sequence[tuple[int, int, bool]]  # Each one's start and end, and whether it is text.
 
@@ -56,7 +56,7 @@ def block_forward(
     (scale, _, ff_scale, _), (_, gate, _, ff_gate) = table.chunk(4, -1), table.tanh().chunk(4, -1)
 
     projections = norm_project(x, block.img_norm1, scale, None, attn.to_q, attn.to_k, attn.to_v, index=index)
-    query, key, value = rotated_streams(
+    query, key, value = roped_streams(
         [Stream(projections[0], projections[1], projections[2], attn.norm_q, attn.norm_k, rotary_emb)]
     )
     if layer_cache is not None and kv_cache_mode == "extract" and cache_write_slice is not None:

@@ -18,7 +18,7 @@ from ..products import Activations
 from .attention import attention
 from .projection import Projection
 
-Rotation = tuple[torch.Tensor, torch.Tensor]
+Rope = tuple[torch.Tensor, torch.Tensor]  # A rotary embedding's cosines and sines.
 
 
 class RMSNorm(NamedTuple):
@@ -122,13 +122,11 @@ def gelu_feed_forward(
     return add_gated(x, activate_project(ff.net[2], hidden, None, activation="gelu"), gate, clip)
 
 
-def norm_heads(
-    x: torch.Tensor, norm: Any, heads: int, rotation: Rotation | None = None, halves: int = 0
-) -> torch.Tensor:
-    """A query or key on its own, as [batch, tokens, heads, head size]. With no rotation, the norm is across heads."""
-    if rotation is None:
+def norm_heads(x: torch.Tensor, norm: Any, heads: int, rope: Rope | None = None, halves: int = 0) -> torch.Tensor:
+    """A query or key on its own, as [batch, tokens, heads, head size]. Without `rope`, the norm is across heads."""
+    if rope is None:
         return _normed(x, norm, None, None, UNQUANTIZED)[0].unflatten(-1, (heads, -1))
-    return row_rope(x.unflatten(-1, (heads, -1)), norm.weight, *rotation, norm.eps, halves)
+    return row_rope(x.unflatten(-1, (heads, -1)), norm.weight, *rope, norm.eps, halves)
 
 
 def head_obstacle(query_norm: Any) -> str | None:
@@ -146,8 +144,8 @@ def _table(table: torch.Tensor) -> torch.Tensor:
     return table if table.ndim == 3 else table[None]
 
 
-def rotated_streams(streams: Sequence[Stream]) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """The query, key and value of the joined streams, normed by head and rotated."""
+def roped_streams(streams: Sequence[Stream]) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """The query, key and value of the joined streams, normed by head and with RoPE applied."""
     first = streams[0]
     query, key, *joined = norm_rope(
         first.query,
@@ -165,7 +163,7 @@ def rotated_streams(streams: Sequence[Stream]) -> tuple[torch.Tensor, torch.Tens
 
 
 def attend(attn: Any, streams: Sequence[Stream], mask: torch.Tensor | None) -> torch.Tensor:
-    return attention(attn, *rotated_streams(streams), mask)
+    return attention(attn, *roped_streams(streams), mask)
 
 
 class Modulated(NamedTuple):
@@ -175,18 +173,18 @@ class Modulated(NamedTuple):
     norm: nn.Module
     modulation: Sequence[torch.Tensor]
     """Shift, scale and gate for attention, then the same for the feed-forward layer."""
-    rotation: tuple[torch.Tensor, torch.Tensor | None]
+    rope: tuple[torch.Tensor, torch.Tensor | None]
 
 
 def joint_attention(attn: Any, text: Modulated, image: Modulated, mask: torch.Tensor | None) -> list[torch.Tensor]:
     """The attention half of a double block, residual included. Gives the text and the image stream."""
     streams = []
-    for (x, norm, (shift, scale, *_), rotation), layers, norms in (
+    for (x, norm, (shift, scale, *_), rope), layers, norms in (
         (text, (attn.add_q_proj, attn.add_k_proj, attn.add_v_proj), (attn.norm_added_q, attn.norm_added_k)),
         (image, (attn.to_q, attn.to_k, attn.to_v), (attn.norm_q, attn.norm_k)),
     ):
         query, key, value = norm_project(x, norm, scale, shift, *layers)
-        streams.append(Stream(query, key, value, *norms, *rotation))
+        streams.append(Stream(query, key, value, *norms, *rope))
     out, length = attend(attn, streams, mask), text.x.shape[1]
     return [
         add_gated(text.x, project(out[:, :length], attn.to_add_out)[0], text.modulation[2]),

@@ -9,7 +9,7 @@ from torch import nn
 
 from .attention import attention
 from .guard import Fusion
-from .steps import Rotation, add_gated, gelu_feed_forward, head_size_obstacle, norm_heads, norm_project, project
+from .steps import Rope, add_gated, gelu_feed_forward, head_size_obstacle, norm_heads, norm_project, project
 
 _TEXT_TOKENS = 512  # An input picture's tokens come before them.
 
@@ -33,10 +33,10 @@ def _cross_attention(x: torch.Tensor, norm: Any, attn: Any, context: torch.Tenso
     return add_gated(x, project(attended, attn.to_out[0])[0], None)
 
 
-def _obstacle(block: Any, context: torch.Tensor, rotation: Rotation | None) -> str | None:
+def _obstacle(block: Any, context: torch.Tensor, rope: Rope | None) -> str | None:
     if block.attn2.add_k_proj is not None and context.shape[1] <= _TEXT_TOKENS:
         return "an image-to-video model is given no picture"
-    return "no rotary embedding" if rotation is None else head_size_obstacle(block.attn1.inner_dim // block.attn1.heads)
+    return "no rotary embedding" if rope is None else head_size_obstacle(block.attn1.inner_dim // block.attn1.heads)
 
 
 def block_forward(
@@ -44,7 +44,7 @@ def block_forward(
     hidden_states: torch.Tensor,
     encoder_hidden_states: torch.Tensor,
     temb: torch.Tensor,
-    rotary_emb: Rotation,
+    rotary_emb: Rope,
 ) -> Any:
     if obstacle := _obstacle(block, encoder_hidden_states, rotary_emb):
         return obstacle
@@ -67,7 +67,7 @@ def control_block(
     encoder_hidden_states: torch.Tensor,
     control_hidden_states: torch.Tensor,
     temb: torch.Tensor,
-    rotary_emb: Rotation,
+    rotary_emb: Rope,
 ) -> Any:
     if obstacle := _obstacle(block, encoder_hidden_states, rotary_emb):
         return obstacle

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import torch
 
+from .launcher import Launcher
 from .rows import round_to
 from .runtime import Operation, jit, tl
 
@@ -54,6 +55,9 @@ def panel_kernel(
         tile += tl.load(carries + column * COLUMNS + columns) * error[None, :]
 
 
+_launcher = Launcher(panel_kernel)
+
+
 def _launch(
     aims: torch.Tensor,
     values: torch.Tensor,
@@ -66,9 +70,7 @@ def _launch(
     columns, rows = aims.shape
     codes, errors = aims.new_empty(aims.shape, dtype=torch.int8), aims.new_empty(aims.shape)
     operands = (each.contiguous() for each in (aims, values, steps, inverse_steps, carries))
-    panel_kernel[(-(-rows // _ROWS),)](
-        codes, errors, *operands, float(low), float(high), rows, columns, _ROWS, num_warps=1
-    )
+    _launcher((-(-rows // _ROWS), 1, 1), 1, codes, errors, *operands, float(low), float(high), rows, columns, _ROWS)
     return codes, errors
 
 

@@ -1,10 +1,10 @@
 """RMSNorm per head and rotary embedding of queries and keys, with the streams of a joint attention concatenated.
 
-Each list has one entry per stream. Projections are [batch, tokens, heads * head size]. A stream's rotation is a pair
+Each list has one entry per stream. Projections are [batch, tokens, heads * head size]. A stream's table is a pair
 of [batch or 1, tokens, head size] tables `cosines` and `sines`; if `sines` is empty, `cosines` holds complex
 numbers as (cos, sin) pairs. The result is [query, key], and the joined value too if `values` is not empty.
 
-Keys may have fewer heads than queries. With no weights there is no norm. Adjacent channels rotate together, or
+Keys may have fewer heads than queries. With no weights there is no norm. Adjacent channels turn together, or
 with `halves` each channel and the one half a head further, as in language models.
 """
 
@@ -34,7 +34,7 @@ def _reference(
 ) -> list[torch.Tensor]:
     head_size = cosines[0].shape[2]
 
-    def rotate(x: torch.Tensor, weights: list[torch.Tensor], stream: int) -> torch.Tensor:
+    def roped(x: torch.Tensor, weights: list[torch.Tensor], stream: int) -> torch.Tensor:
         x = x.float().unflatten(-1, (-1, head_size))
         if weights:
             x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weights[stream]
@@ -50,14 +50,14 @@ def _reference(
         return (x * cos + turned * sin).to(like.dtype)
 
     joined = [
-        torch.cat([rotate(x, weights, stream) for stream, x in enumerate(streams)], 1).contiguous()
+        torch.cat([roped(x, weights, stream) for stream, x in enumerate(streams)], 1).contiguous()
         for streams, weights in ((queries, query_weights), (keys, key_weights))
     ]
     return [*joined, torch.cat(values, 1).unflatten(-1, (-1, head_size)).contiguous()] if values else joined
 
 
 @jit
-def _rotate(
+def _norm_and_turn(
     x: tl.tensor, weight: tl.tensor, channels: tl.tensor, cos: tl.tensor, sin: tl.tensor,
     EPS: tl.constexpr, SIZE: tl.constexpr, HALVES: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
@@ -101,8 +101,8 @@ def rope_kernel(
         real, imaginary = tl.split(tl.reshape(cos, (GROUP, SIZE // 2, 2)))
         cos = tl.reshape(tl.join(real, real), (GROUP, SIZE))
         sin = tl.reshape(tl.join(imaginary, imaginary), (GROUP, SIZE))
-    queries = _rotate(queries, query_weight, channels, cos, sin, EPS, SIZE, HALVES)
-    keys = _rotate(keys, key_weight, channels, cos, sin, EPS, SIZE, HALVES)
+    queries = _norm_and_turn(queries, query_weight, channels, cos, sin, EPS, SIZE, HALVES)
+    keys = _norm_and_turn(keys, key_weight, channels, cos, sin, EPS, SIZE, HALVES)
     if value is not None:
         values = tl.load(value + row_offset(value_batch, value_token) + columns, mask=inside_keys)
         tl.store(value_out + key_target, values, mask=inside_keys)

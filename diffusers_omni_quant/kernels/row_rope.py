@@ -1,11 +1,11 @@
 """RMSNorm and rotary embedding of one projection, a whole token at a time.
 
-It serves what `rope.py`'s tiles of a few heads cannot: a norm across the heads, a table for each head, and a rotation
+It serves what `rope.py`'s tiles of a few heads cannot: a norm across the heads, a table for each head, and RoPE
 of only a head's first channels.
 
 `x` is [batch, tokens, heads, head size]. `weight` spans a head or the whole row, and the norm spans as much. The tables
-are [batch or 1, tokens, heads or 1, n]. With `halves` 0, adjacent channels rotate together and n is the head size.
-Otherwise each of the first `halves` channels rotates with the one `halves` further, and only as many entries are read.
+are [batch or 1, tokens, heads or 1, n]. With `halves` 0, adjacent channels turn together and n is the head size.
+Otherwise each of the first `halves` channels turns with the one `halves` further, and only as many entries are read.
 """
 
 from __future__ import annotations

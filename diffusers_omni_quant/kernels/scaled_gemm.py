@@ -69,15 +69,16 @@ def portable_kernel(
     rows, columns, steps = top + tl.arange(0, ROWS), left + tl.arange(0, COLUMNS), tl.arange(0, STEP)
     # Past the edge the last row is read again, which keeps masks out of the loop.
     x += tl.minimum(rows, tokens - 1).to(tl.int64)[:, None] * depth + steps[None, :]
-    weight = weight.to(x.dtype) + tl.minimum(columns, width - 1).to(tl.int64)[None, :] * depth + steps[:, None]
+    weight = weight.to(x.dtype) + tl.minimum(columns, width - 1).to(tl.int64)[:, None] * depth + steps[None, :]
     total = tl.zeros((ROWS, COLUMNS), tl.int32 if x.dtype.element_ty == tl.int8 else tl.float32)
     for start in range(0, depth, STEP):
         if RAGGED:
             inputs = tl.load(x + start, mask=steps[None, :] < depth - start, other=0.0)
-            weights = tl.load(weight + start, mask=steps[:, None] < depth - start, other=0.0)
+            weights = tl.load(weight + start, mask=steps[None, :] < depth - start, other=0.0)
         else:
             inputs, weights = tl.load(x + start), tl.load(weight + start)
-        total = tl.dot(inputs, weights, total, out_dtype=total.dtype)
+        # Loaded as [STEP, COLUMNS], the weights would spill registers on sm_86 and sm_89 from Triton 3.8 on.
+        total = tl.dot(inputs, weights.T, total, out_dtype=total.dtype)
     values = _scaled(total, top, left, x_scales, scales, bias, tokens, width).to(out.dtype.element_ty)
     inside = (rows < tokens)[:, None] & (columns < width)[None, :]
     tl.store(out + rows.to(tl.int64)[:, None] * width + columns[None, :], values, mask=inside)

@@ -8,7 +8,6 @@ import torch
 from diffusers_omni_quant.kernels import (
     activate,
     attention,
-    attention_operands,
     fp8_decode,
     int8_decode,
     norm,
@@ -19,6 +18,7 @@ from diffusers_omni_quant.kernels import (
     scaled_gemm,
     tiles,
 )
+from diffusers_omni_quant.kernels.attention import operands, portable
 from tests.support.triton_tools import INTERPRETED, compile_for_gpu
 
 pytest.importorskip("triton")
@@ -44,7 +44,7 @@ ROW_KERNELS = pytest.mark.parametrize("kernel", [activate.activate_kernel, norm.
 
 
 def build(kernel, arch, rotation=1, tile=None, options=None, **types):
-    known = CONSTANTS | HEADS | SWITCHES | {"ROTATION": rotation, "QUERIES": attention.QUERIES, "KEYS": attention.KEYS}
+    known = CONSTANTS | HEADS | SWITCHES | {"ROTATION": rotation, "QUERIES": portable.QUERIES, "KEYS": portable.KEYS}
     known |= dict(zip(("ROWS", "COLUMNS", "STEP"), tile.shape, strict=True)) if tile else {"COLUMNS": 64}
     signature = {
         name: "i32" if name.endswith(NUMBERS) else (TYPES | types).get(name, "*bf16")
@@ -128,15 +128,15 @@ def build_attention(kernel, arch, **options):
 
 @pytest.mark.parametrize("arch", ARCHITECTURES)
 def test_attention_runs_on_the_8_bit_units_and_fits_a_consumer_card(arch):
-    stages = attention.STAGES[torch.float8_e4m3fn if arch >= 89 else torch.float16]
-    compiled = build_attention(attention.attention_kernel, arch, num_warps=attention.WARPS, num_stages=stages)
+    stages = portable.STAGES[torch.float8_e4m3fn if arch >= 89 else torch.float16]
+    compiled = build_attention(portable.attention_kernel, arch, num_warps=portable.WARPS, num_stages=stages)
     assert ".s32.s8.s8" in compiled.asm["ptx"]
     assert (".f32.e4m3.e4m3" in compiled.asm["ptx"]) == (arch >= 89)
     assert arch == 90 or compiled.metadata.shared <= CONSUMER_SHARED_MEMORY
 
 
 @pytest.mark.parametrize("arch", [80, 89])
-@pytest.mark.parametrize("kernel", [attention_operands.key_kernel, attention_operands.query_kernel], ids=["k", "q"])
+@pytest.mark.parametrize("kernel", [operands.key_kernel, operands.query_kernel], ids=["k", "q"])
 def test_attention_s_rounding_fits_a_consumer_card(kernel, arch):
     assert build_attention(kernel, arch, num_warps=8).metadata.shared <= CONSUMER_SHARED_MEMORY
 
@@ -146,19 +146,19 @@ def test_attention_s_hopper_form_builds(size, monkeypatch):
     from triton.backends.compiler import GPUTarget
     from triton.runtime import driver
 
-    from diffusers_omni_quant.kernels import attention_hopper
+    from diffusers_omni_quant.kernels.attention import hopper
 
     stand_in = SimpleNamespace(
         get_current_device=lambda: "sm_90",
         get_current_stream=lambda device: 0,
         get_current_target=lambda: GPUTarget("cuda", 90, 32),
     )
-    kernel, built = attention_hopper.hopper_kernel, []
+    kernel, built = hopper.hopper_kernel, []
     monkeypatch.setattr(driver, "_active", stand_in)
-    monkeypatch.setattr(attention_operands.Launcher, "__call__", lambda *_: None)
+    monkeypatch.setattr(operands.Launcher, "__call__", lambda *_: None)
     monkeypatch.setattr(
         kernel, "run", lambda *args, **named: built.append(type(kernel).run(kernel, *args, **named | {"warmup": True}))
     )
     x = torch.zeros(1, 200, 2, size, dtype=torch.bfloat16)
-    attention_hopper.launch(1, x, attention_operands.pack(x, x, x, None, torch.float8_e4m3fn))
+    hopper.launch(1, x, operands.pack(x, x, x, None, torch.float8_e4m3fn))
     assert ".s32.s8.s8" in built[0].asm["ptx"] and ".f32.e4m3.e4m3" in built[0].asm["ptx"]

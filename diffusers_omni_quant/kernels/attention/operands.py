@@ -14,10 +14,10 @@ from typing import NamedTuple
 import torch
 from torch.nn import functional
 
-from .launcher import Launcher
-from .rotation import rotate, rotated
-from .rows import PEAKS, SMALLEST_PEAK, round_to
-from .runtime import jit, tl
+from ..launcher import Launcher
+from ..rotation import rotate, rotated
+from ..rows import PEAKS, SMALLEST_PEAK, round_to
+from ..runtime import jit, tl
 
 KEYS = 128
 _ROTATION = 64

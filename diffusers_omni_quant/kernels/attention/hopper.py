@@ -13,8 +13,8 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from .attention_operands import KEYS, Operands
-from .launcher import OPTIONS
+from ..launcher import OPTIONS
+from .operands import KEYS, Operands
 from .softmax import change_unit, normalizer, sets_of, weigh
 
 GROUPS, QUERIES, STAGES = gl.constexpr(3), gl.constexpr(64), gl.constexpr(4)  # The queries are those of one group.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .runtime import jit, tl
+from ..runtime import jit, tl
 
 
 @jit
