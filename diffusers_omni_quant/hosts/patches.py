@@ -21,8 +21,8 @@ from ..pipeline import placing
 from ..pipeline.components import is_ours
 from ..planning.configs import CONFIGS, BaseConfig
 from . import calls, compiling, lora, saving
+from .diffusers import flux_lora, modular, offloading, pipelines, single_file
 from .diffusers import models as diffusers_models
-from .diffusers import modular, offloading, pipelines, single_file
 from .diffusers.quantizer import OmniDiffusersQuantizer
 from .models import quantized_models
 from .transformers import models as transformers_models
@@ -146,6 +146,7 @@ def install_for_models() -> None:
     wrap(diffusers.ModelMixin, "enable_parallelism", _enable_parallelism)
     saving.install()
     lora.install()
+    flux_lora.install()
     for owner in (diffusers.ModelMixin, transformers.PreTrainedModel):
         wrap(owner, "num_parameters", calls.num_parameters)
     for name in (name for name in dir(diffusers) if re.search("ControlNet.*(Model|Adapter)|UNetMotionModel", name)):

@@ -38,7 +38,7 @@ EXPECTED = {
     "page.safetensors": "(html|web page).*download",
     "pointer.safetensors": "git lfs.*(download|pull)",
     "counts.safetensors": "absurd.*download",
-    "shape.safetensors": "shape of a does not fit.*download",
+    "shape.safetensors": "a has an absurd shape.*download",
     "rows.safetensors": "absurd shape.*download",
     "type.safetensors": "unsupported type F3",
     "gguf.safetensors": "use GGUFConfig",

@@ -78,6 +78,21 @@ def test_formats_mix_in_a_file_run_fused_and_save(dense, load, fast_paths, devic
     assert relative_error(output, run(model.to(device), "flux2", device)) < 0.02
 
 
+def test_a_header_entry_adds_to_a_marker_and_may_not_contradict_it(dense, load):
+    stored, values = packed(original(dense), ["INT8", "FP8"])
+
+    def header(**entry):
+        markers = {n.removesuffix(".comfy_quant"): json.loads(bytes(t)) for n, t in stored.items() if "comfy" in n}
+        layers = {name: marker["format"].replace("float8_e4m3fn", "fp8") for name, marker in markers.items()}
+        rotated = next(name for name, marker in markers.items() if "convrot" in marker)
+        return {"_quantization_metadata": json.dumps({"layers": layers | {rotated: entry}})}
+
+    assert_values(load(stored, header(format="int8_tensorwise")), values)
+    for entry in ({"convrot": False}, {"params": {"convrot_groupsize": 64}}, {"format": "convrot_w4a4"}):
+        with pytest.raises(ValueError, match="contradicts itself"):
+            load(stored, header(**entry))
+
+
 @pytest.mark.parametrize("format", ["INT8", "INT8_R1", "INT8_R64", "W4A4", "W4A8", "W6A8_R64"])
 def test_the_int8_product_gets_the_file_s_own_integers(dense, load, format):
     stored, values = packed(original(dense), [format])

@@ -14,11 +14,10 @@ import torch
 
 from ... import ggml
 from ...common.errors import InputError
-from ...common.strict_json import parse_json
+from ...ggml.header import MAX_KEYS, MAX_TENSORS
 from ..sources import File
+from .limits import MAX_HEADER_BYTES, check_limit, check_tensor, parse_bounded
 from .stored import PLAIN_TYPES, Checkpoint, Stored, in_file, in_memory
-
-MAX_SAFETENSORS_HEADER_BYTES = 100 * 10**6  # The format's own limit.
 
 MODEL_PREFIXES = ("model.diffusion_model.", "diffusion_model.")
 
@@ -80,30 +79,35 @@ def _parse_safetensors(stream: BinaryIO, size: int, file: File) -> Checkpoint:
     length = int.from_bytes(start[:8], "little")
     if start[8:9] != b"{":
         raise damaged(_describe_other_file(start))
-    if length > min(size - 8, MAX_SAFETENSORS_HEADER_BYTES):
+    if length > min(size - 8, MAX_HEADER_BYTES):
         raise damaged(f"its header of {length:,} bytes is cut off or absurd. Download it again.")
     stream.seek(8)
     try:
-        header = parse_json(stream.read(length), "its header")
+        header = parse_bounded(stream.read(length), "its header")
         metadata = dict(header.pop("__metadata__", None) or {})
-        tensors, extents = {}, []
+        check_limit(len(header), MAX_TENSORS, "tensors")
+        check_limit(len(metadata), MAX_KEYS, "metadata keys")
+        extents, entries = [], {}
         for key, entry in header.items():
             kind, shape = str(entry["dtype"]), entry["shape"]
             begin, end = map(int, entry["data_offsets"])
+            if not _is_shape(shape):
+                raise InputError(f"the shape of {key:.200} is not a list of sizes")
+            check_tensor(key, shape)
             if kind not in PLAIN_TYPES:
-                raise InputError(f"{key} has the unsupported type {kind}")
-            if not _is_shape(shape) or begin < 0 or end - begin != math.prod(shape) * PLAIN_TYPES[kind].itemsize:
+                raise InputError(f"{key} has the unsupported type {kind:.40}")
+            if begin < 0 or end - begin != math.prod(shape) * PLAIN_TYPES[kind].itemsize:
                 raise InputError(f"the shape of {key} does not fit its bytes")
             if 8 + length + end > size:
                 raise InputError(f"it is cut off before the end of {key}")
-            tensors[key] = in_file(file, 8 + length + begin, kind, tuple(shape))
+            entries[key] = 8 + length + begin, kind, tuple(shape)
             extents += [(begin, end, key)] if end > begin else []
         for (_, end, first), (begin, _, second) in itertools.pairwise(sorted(extents)):
             if begin < end:
                 raise InputError(f"{first} and {second} overlap")
     except (ValueError, KeyError, TypeError, OverflowError) as error:
         raise damaged(f"{str(error).rstrip('.')}. Check that it is the right file, or download it again.") from error
-    return Checkpoint(str(file), tensors, metadata, [file])
+    return Checkpoint(str(file), {key: in_file(file, *entry) for key, entry in entries.items()}, metadata, [file])
 
 
 def _describe_other_file(start: bytes) -> str:

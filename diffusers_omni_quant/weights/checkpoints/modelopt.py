@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from ...common.errors import InputError
-from ...common.strict_json import parse_json
 from ..sources import File
+from .limits import parse_bounded
 from .repacking import unswizzled
 from .stored import Stored
 
@@ -24,7 +24,7 @@ _CLEAR_GAIN = 1.5
 
 def _describes_nvfp4(text: str | bytes, where: str) -> bool:
     try:
-        data: Any = parse_json(text, where)
+        data: Any = parse_bounded(text, where)
         config = data.get("quantization_config") or data
         makers = config.get("quant_method"), (config.get("producer") or {}).get("name")
     except (ValueError, AttributeError) as error:

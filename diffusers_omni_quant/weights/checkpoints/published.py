@@ -6,10 +6,11 @@ import math
 from typing import Any
 
 from ...common.errors import InputError
-from ...common.strict_json import parse_json
+from ...ggml.header import MAX_TENSORS
 from ..sources import File
 from . import modelopt
 from .files import MODEL_PREFIXES
+from .limits import MAX_MARKER_BYTES, check_limit, parse_bounded
 from .repacking import READERS, Layer, UnsupportedError
 from .stored import Stored
 
@@ -19,6 +20,7 @@ _SCALES = ("weight_scale", "weight_scale_inv", "weight_s_channel")
 _UNUSED = ("input_scale", "scale_input", "comfy_quant", "scaled_fp8")
 _SIDE_KEYS = (*_SCALES, *_SPELLINGS, *_UNUSED, "weight_scale_2", "weight_s_rel", "weight_codebook")
 _UNSUPPORTED = ("pre_quant_scale", "weight_correction", "weight_zeros")
+_DECODING_KEYS = ("format", "convrot", "convrot_groupsize", "group_size", "quarot")
 _FP8 = {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
 _MODELOPT, _UNTOLD = "ModelOpt's nvfp4", "nvfp4 with nothing to tell ComfyUI's layout from ModelOpt's"
 
@@ -96,18 +98,38 @@ def _evident_format(weight: Stored, parts: dict[str, Stored], settings: dict[str
 
 
 def _declared_layers(tensors: dict[str, Stored], metadata: dict[str, str], file: str) -> dict[str, dict[str, Any]]:
-    """Each layer's settings, from `comfy_quant` tensors and from the header, which wins."""
+    """Each layer's settings, from its `comfy_quant` tensor and its entry in the header together."""
+    markers = {name: stored for name, stored in tensors.items() if name.endswith(".comfy_quant")}
     try:
+        check_limit(sum(math.prod(each.shape) for each in markers.values()), MAX_MARKER_BYTES, "bytes of markers")
+        header = parse_bounded(metadata.get("_quantization_metadata", "{}"), "its header").get("layers", {})
+        check_limit(len(header), MAX_TENSORS, "layers in its header")
+        listed = {layer: _flat(settings) for layer, settings in header.items()}
         layers = {
-            name.removesuffix(".comfy_quant"): parse_json(stored.read().numpy().tobytes(), name)
-            for name, stored in tensors.items()
-            if name.endswith(".comfy_quant")
+            name.removesuffix(".comfy_quant"): _flat(parse_bounded(stored.read().numpy().tobytes(), name))
+            for name, stored in markers.items()
         }
-        for layer, settings in (
-            parse_json(metadata.get("_quantization_metadata", "{}"), "its header").get("layers", {}).items()
-        ):
-            known = (prefix + layer for prefix in ("", *MODEL_PREFIXES) if f"{prefix}{layer}.weight" in tensors)
-            layers[next(known, layer)] = {"format": settings} if isinstance(settings, str) else settings
-        return {layer: dict(settings.get("params", {})) | settings for layer, settings in layers.items()}
     except (ValueError, TypeError, AttributeError) as error:
         raise InputError(f"{file} has unreadable quantization metadata ({error}). Download it again.") from error
+    for name, entry in listed.items():
+        layer = next((p + name for p in ("", *MODEL_PREFIXES) if f"{p}{name}.weight" in tensors), name)
+        marker = layers.get(layer, {})
+        if key := next((key for key in _DECODING_KEYS if _contradict(key, marker, entry)), None):
+            raise InputError(
+                f"{file} contradicts itself: the {key} of {layer} is {entry[key]!r:.40} in its header and "
+                f"{marker[key]!r:.40} in its marker. Use the original upload."
+            )
+        layers[layer] = marker | entry
+    return layers
+
+
+def _flat(settings: Any) -> dict[str, Any]:
+    given = {"format": settings} if isinstance(settings, str) else dict(settings.get("params", {})) | settings
+    return {key: value for key, value in given.items() if value is not None}
+
+
+def _contradict(key: str, first: dict[str, Any], second: dict[str, Any]) -> bool:
+    if key not in first or key not in second or first[key] == second[key]:
+        return False
+    # A format may have several labels.
+    return key != "format" or READERS.get(str(first[key]), 1) is not READERS.get(str(second[key]), 2)
