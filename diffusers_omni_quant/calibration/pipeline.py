@@ -15,14 +15,16 @@ import torch
 from tqdm.auto import tqdm
 
 from ..common.errors import InputError
+from ..common.interrupts import uninterrupted
 from ..common.sizes import parse_size, size_text
+from ..hosts.converting import convert, dense_blueprint, job_of
 from ..hosts.diffusers.models import blueprint_of
 from ..hosts.diffusers.pipelines import component_places
-from ..hosts.models import is_pipeline, models_of
+from ..hosts.models import config_of, is_pipeline, models_of
+from ..hosts.quantizer import Job
 from ..loading.load import Load
 from ..pipeline.calling import accepted_by, check_call
 from ..pipeline.components import build, model_classes
-from ..pipeline.in_place import convert, dense_blueprint
 from ..pipeline.opening import SEED_LIMIT, call_pipeline, checked_class, load_pipeline
 from ..pipeline.placing import fit
 from ..placement.card import best_device
@@ -64,12 +66,14 @@ def calibrate(
     if (quant_type is None) == (size is None):
         raise InputError("calibrate() takes either quant_type, such as 'Q4_K_M', or size, such as '12GiB'.")
     target = quant_type, None if size is None else parse_size(size)
+    request = prompts, target, seed, repr(call)
     if isinstance(model, str | os.PathLike):
         checked_class(model, call)
         subjects = _saved_subjects(model, dtype, *target)
     elif is_pipeline(model):
         check_call(type(model), call)
-        subjects = _loaded_subjects(model, *target)
+        if not (subjects := _loaded_subjects(model, request, *target)):
+            return model
     else:
         raise TypeError(f"calibrate() takes a pipeline, its folder or its repository, not {type(model).__name__}.")
 
@@ -81,9 +85,11 @@ def calibrate(
     with _workspace(pipe, [calibration for calibration, _ in subjects.values()]) as workspace:
         calls = _sample(pipe, subjects, prompts, seed, call)
         results = {name: each.run(calls[name], read, workspace) for name, (each, read) in subjects.items()}
-        for name, (calibration, _) in subjects.items():  # Only now, so that a failure leaves the pipeline as it was.
-            unplace(denoiser := calls[name].model, gather=False)
-            convert(blueprint_of(denoiser), calibration.config.with_plan(calibration.plan), results.pop(name))
+        with uninterrupted():  # Only now, so that a failure leaves the pipeline as it was.
+            for name, (calibration, _) in subjects.items():
+                unplace(denoiser := calls[name].model, gather=False)
+                job = Job(request, calibration.config.with_plan(calibration.plan))
+                convert(blueprint_of(denoiser), job, results.pop(name))
     return pipe
 
 
@@ -119,9 +125,12 @@ def _reader(load: Load) -> Reader:
     return lambda name: tensors()[name].read()
 
 
-def _loaded_subjects(pipe: Any, quant_type: str | None, size: int | None) -> Subjects:
+def _loaded_subjects(pipe: Any, request: Any, quant_type: str | None, size: int | None) -> Subjects:
+    """Less those that the same call has calibrated already."""
     models, subjects = models_of(pipe), Subjects()
     for name in _denoisers({name: type(model) for name, model in models.items()}):
+        if (job := job_of(models[name])) and job.request == request and job.config == config_of(models[name]):
+            continue
         if getattr(models[name], "is_cache_enabled", False):
             raise InputError(f"{name} has a step cache, which would skip its blocks. Call disable_cache() first.")
         calibration = Calibration(dense_blueprint(name, models[name]), quant_type, size)
@@ -148,12 +157,13 @@ def _workspace(pipe: Any, calibrations: Sequence[Calibration]) -> Iterator[Works
     set_aside += min(workspace.size, max(each.moments_size for each in calibrations))
     set_aside += sum(each.result_size for each in calibrations)
     index = 0 if limits.card is None else limits.card.device.index or 0
-    fit(pipe, {index: gpu, "cpu": min(limits.host, max(limits_for(models, None).host - set_aside, 0))})
-    leave_room(models, limits.gpu - gpu)
     try:
+        fit(pipe, {index: gpu, "cpu": min(limits.host, max(limits_for(models, None).host - set_aside, 0))})
+        leave_room(models, limits.gpu - gpu)
         yield workspace
     finally:
-        fit(pipe, max_memory)
+        with uninterrupted():
+            fit(pipe, max_memory)
 
 
 def _sample(

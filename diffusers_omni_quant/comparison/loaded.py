@@ -10,9 +10,9 @@ from typing import Any
 from torch import nn
 
 from ..common.errors import InputError
+from ..hosts.converting import dense_blueprint
 from ..hosts.models import models_of, offload_groups
 from ..pipeline.components import assign, is_ours
-from ..pipeline.in_place import dense_blueprint
 from ..pipeline.placing import fit, remove_offload_hooks
 from ..placement.fitting import placement_of
 

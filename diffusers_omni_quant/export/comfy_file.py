@@ -17,8 +17,8 @@ from ..common.errors import InputError
 from ..common.staging import staged
 from ..formats import FORMATS
 from ..ggml.writer import check_vacant
+from ..hosts.converting import dense_blueprint
 from ..kernels.rows import PEAKS, SMALLEST_PEAK, rounded
-from ..pipeline.in_place import dense_blueprint
 from ..planning.blueprint import Blueprint
 from ..planning.configs import BaseConfig
 from ..planning.plan import LayerPlan, Plan

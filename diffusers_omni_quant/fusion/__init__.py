@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from torch import nn
 
+from ..common.forwards import class_forward, replace_forward
 from ..layers import PackedWeight
 from . import decoder, flux1, flux2, flux3, krea2, ltx2, minimax_h3, qwen_image, qwen_image21, wan, z_image
 from .attention import ask_for_int8
@@ -16,10 +17,13 @@ _ATTRIBUTE = "_fused_forward"  # Hooks wrap `forward` itself, and hide what it w
 
 
 def fuse_blocks(model: nn.Module, attention: str | None = None) -> None:
-    """Call this before any hook is attached, so that hooks wrap the fused forward."""
+    """Hooks that a block has, such as a step cache's, go on to wrap its fused forward."""
+    unfuse_blocks(model)
     for block in model.modules():
         if type(block).__name__ in FUSIONS and any(isinstance(module, PackedWeight) for module in block.modules()):
-            block.forward = block.__dict__[_ATTRIBUTE] = FusedForward(block, FUSIONS[type(block).__name__])
+            fused = block.__dict__[_ATTRIBUTE] = FusedForward(block, FUSIONS[type(block).__name__])
+            if not replace_forward(block, class_forward(block), fused):
+                fused.fixed_obstacle = "the block's forward was replaced"
             if attention is not None:
                 ask_for_int8(block)
 
@@ -31,7 +35,6 @@ def fused_blocks(model: nn.Module) -> dict[str, FusedForward]:
 def unfuse_blocks(model: nn.Module) -> None:
     for fused in fused_blocks(model).values():
         block = fused.owner.module
-        fused.fixed_obstacle = "dequantized"  # A hook may still hold it.
-        if block.__dict__.get("forward") is fused:
-            del block.forward
+        fused.fixed_obstacle = "unfused"  # A wrapper of the user's may still hold it.
+        replace_forward(block, fused, class_forward(block))
         del block.__dict__[_ATTRIBUTE]

@@ -2,21 +2,30 @@
 
 from __future__ import annotations
 
-import copy
+import contextlib
 import importlib.util
 from collections.abc import Callable
 from typing import Any
 
+import diffusers.loaders
 import torch
-import transformers
 from accelerate.utils import align_module_device
 
 from ..common.errors import InputError
+from ..common.interrupts import uninterrupted
 from ..common.private import private
 from ..layers import LowRank, QuantizedLinear, packed_layers
 from ..layers.joined import JoinedLinear
 from ..placement.fitting import placed
+from .models import models_of
+from .undo import undone_on_failure
 from .wrapping import wrap
+
+_MAY_FAIL = {"load_lora_weights", "load_lora_adapter", "load_adapter", "add_adapter", "fuse_lora"}
+_QUICK = {
+    *("set_adapter", "set_adapters", "enable_lora", "disable_lora", "enable_adapters", "disable_adapters"),
+    *("unfuse_lora", "unload_lora", "unload_lora_weights", "delete_adapter", "delete_adapters"),
+}
 
 
 def packed_parts(lora: Any) -> list[QuantizedLinear]:
@@ -58,61 +67,60 @@ def merge(lora: Any, safe_merge: bool = False, adapter_names: list[str] | None =
 
 
 def unmerge(lora: Any) -> None:
-    base = lora.get_base_layer()
+    base, last = lora.get_base_layer(), -1
     while lora.merged_adapters:
         name = lora.merged_adapters.pop()
+        if name not in lora.lora_A:  # Deleted while it was fused. It stays so, as in a dense layer.
+            last -= 1
+            continue
         for part in packed_parts(lora):
-            part.low_rank.pop()
+            part.low_rank.pop(last)
         if (bias := lora.__dict__.get("_biases_before", {}).pop(name, None)) is not None:
             base.bias.data.copy_(bias)
 
 
-def load_or_undo(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """A load that fails part-way leaves layers wrapped in adapters that have no weights."""
-    if placement := placed(model):  # Swapping an adapter writes into the one that is there.
-        placement.turns.keep_one_copy()
-    if not packed_layers(model):
-        return original(model, *args, **kwargs)
-    children = {module: dict(module._modules) for module in model.modules()}
-    adapters = [each for module in children if hasattr(module, "base_layer") for each in module.modules()]
-    settings = {
-        module: {key: copy.copy(value) for key, value in vars(module).items() if isinstance(value, dict | list | str)}
-        for module in adapters
-        if not isinstance(module, torch.nn.Linear)
-    }
-    joins = {module: module.fused_projections for module in children if "fused_projections" in vars(module)}
-    configs = dict(getattr(model, "peft_config", {}))
-    try:
-        return original(model, *args, **kwargs)
-    except BaseException:
-        for module, state in settings.items():
-            vars(module).update(state)
-        for module, before in children.items():
-            module._modules = before
-        for module, joined in joins.items():
-            module.fused_projections = joined
-        model.peft_config, model._hf_peft_config_loaded = configs, bool(configs)
-        if not configs:
-            del model.peft_config
-        raise
+def _concerns_us(owner: Any) -> bool:
+    return any(placed(model) or packed_layers(model) for model in models_of(owner).values())
+
+
+def _whole_or_undone(original: Callable[..., Any], owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A load that fails part-way has unfused the other adapters, removed offloading, and left empty adapters."""
+    if not _concerns_us(owner):
+        return original(owner, *args, **kwargs)
+    for placement in filter(None, map(placed, models_of(owner).values())):
+        placement.turns.keep_one_copy()  # Swapping an adapter writes into the one that is there.
+    return undone_on_failure(lambda: original(owner, *args, **kwargs), owner, bool(kwargs.get("hotswap")))
+
+
+def _uninterrupted(original: Callable[..., Any], owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with uninterrupted() if _concerns_us(owner) else contextlib.nullcontext():
+        return original(owner, *args, **kwargs)
 
 
 def _on_quantized_layers(replacement: Callable[..., None]) -> Callable[..., Any]:
     def method(original: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: Any) -> Any:
-        chosen = replacement if packed_parts(layer) else original
-        return chosen(layer, *args, **kwargs)
+        with uninterrupted():  # Undoing relies on the layer's list of fused adapters, in a dense layer too.
+            return (replacement if packed_parts(layer) else original)(layer, *args, **kwargs)
 
     return method
 
 
 def install() -> None:
-    wrap(
-        private("diffusers.loaders", "PeftAdapterMixin", "undoing a failed adapter load"),
-        "load_lora_adapter",
-        load_or_undo,
-    )
-    wrap(transformers.PreTrainedModel, "load_adapter", load_or_undo)
+    loaders = [getattr(diffusers.loaders, name) for name in dir(diffusers.loaders) if name.endswith("LoraLoaderMixin")]
+    feature = "undoing a failed change of adapters"
+    owners = [
+        *loaders,
+        private("diffusers.loaders.lora_base", "LoraBaseMixin", feature),
+        private("diffusers.loaders", "PeftAdapterMixin", feature),
+        private("transformers.integrations", "PeftAdapterMixin", feature),
+    ]
+    for owner in filter(None, owners):
+        for name in vars(owner).keys() & _MAY_FAIL:
+            wrap(owner, name, _whole_or_undone)
+        for name in vars(owner).keys() & _QUICK:
+            wrap(owner, name, _uninterrupted)
     if importlib.util.find_spec("peft") is not None:
-        lora_layer = private("peft.tuners.lora", "Linear", "fusing adapters")
-        wrap(lora_layer, "merge", _on_quantized_layers(merge))
-        wrap(lora_layer, "unmerge", _on_quantized_layers(unmerge))
+        for kind in ("Linear", "Conv2d"):
+            layer = private("peft.tuners.lora", kind, "fusing adapters")
+            wrap(layer, "merge", _on_quantized_layers(merge))
+            wrap(layer, "unmerge", _on_quantized_layers(unmerge))

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from ..common.forwards import diffusers_hooks
 from ..planning.configs import BaseConfig
 
 
@@ -38,7 +39,5 @@ def quantized_models(pipeline_or_model: Any) -> dict[str, Any]:
 
 def offload_groups(model: nn.Module) -> list[Any]:
     """The groups of weights that diffusers' group offloading moves, if it is on."""
-    registries = (
-        vars(module)["_diffusers_hook"].hooks for module in model.modules() if "_diffusers_hook" in vars(module)
-    )
-    return [hooks["group_offloading"].group for hooks in registries if "group_offloading" in hooks]
+    hooks = (diffusers_hooks(module).get("group_offloading") for module in model.modules())
+    return [hook.group for hook in hooks if hook is not None]

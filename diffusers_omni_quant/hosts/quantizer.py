@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import functools
-import types
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from diffusers import ModelMixin
 from torch import nn
 
 from ..common.errors import InputError
+from ..common.forwards import class_forward, replace_forward
 from ..common.strict_json import parse_json
 from ..fusion import fuse_blocks, fused_blocks, unfuse_blocks
-from ..fusion.projection import is_hooked
 from ..layers import PackedWeight, QuantizedLinear, packed_layers
 from ..layers.joined import JoinedLinear, JoinProjections
 from ..loading.applying import Supplier
@@ -32,9 +31,18 @@ from .building import current_request
 from .models import offload_groups
 
 
+class Job(NamedTuple):
+    request: Any
+    """What the user asked for, by which the same call is known again."""
+    config: BaseConfig
+    """With the whole plan. The model's own config has only as much of it as has been carried out."""
+
+
 class SharedQuantizer:
     quantization_config: BaseConfig
     pre_quantized: bool
+    job: Job | None = None
+    """For a model that was quantized after its load."""
 
     is_trainable = True  # Adapters are; the packed weights stay frozen.
     is_compileable = True
@@ -128,10 +136,6 @@ def _patch_hosts() -> None:
 
 
 def _make_layer_dense(layer: PackedWeight | JoinedLinear) -> None:
-    """Hooks keep the bound forward that they found, which is the quantized class's, even after they are removed."""
-    hooked = is_hooked(layer)
+    before = class_forward(layer)
     layer.make_dense()
-    if "_old_forward" in layer.__dict__:
-        layer.__dict__["_old_forward"] = types.MethodType(type(layer).forward, layer)
-    if not hooked:
-        layer.__dict__.pop("forward", None)
+    replace_forward(layer, before, class_forward(layer))

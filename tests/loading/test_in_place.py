@@ -8,6 +8,8 @@ import torch
 
 from diffusers_omni_quant import FP8Config, INT8Config, miniature, pipeline_config, quantize, report
 from tests.compatibility.subjects import draw
+from tests.support.faults import Fault
+from tests.support.pipelines import build_pipeline, picture
 
 
 def load(**options):
@@ -70,3 +72,39 @@ def test_a_mistake_changes_nothing(spec, cause):
 def test_nothing_is_quantized_twice():
     with pytest.raises(ValueError, match="already quantized"):
         quantize(quantize(load().transformer, "fp8"), "int8")
+
+
+@pytest.mark.parametrize("fault", [Fault("interrupt", 4000), Fault("memory", 150), Fault("memory", 400)])
+def test_after_a_fault_the_pipeline_runs_and_the_same_call_finishes(fault, tmp_path):
+    spec = {"transformer": "fp8", "text_encoder": INT8Config(trim=True, modules_to_convert=["embed_tokens"])}
+    pipeline, expected = load(), load(quantization_config=pipeline_config(spec))
+    with fault.injected(("weights", "formats")):
+        quantize(pipeline, spec)
+    assert "stopped" in str(report(pipeline).to_dict())
+    assert (draw(pipeline) - draw(expected)).abs().mean() < 0.02
+    pipeline.save_pretrained(tmp_path)
+    assert torch.equal(draw(diffusers.Flux2Pipeline.from_pretrained(tmp_path, dtype=torch.float32)), draw(pipeline))
+    with pytest.raises(ValueError, match=r"partly quantized|already quantized"):
+        quantize(pipeline, "Q8_0")
+    for _ in range(2):
+        assert report(quantize(pipeline, spec)).to_dict() == report(expected).to_dict()
+    assert torch.equal(draw(pipeline), draw(expected))
+
+
+def test_a_step_cache_and_a_layers_hooks_are_kept(fast_paths):
+    pipelines, calls = [build_pipeline("flux1") for _ in range(2)], []
+    quantize(pipelines[0], "int8")
+    for pipeline in pipelines:
+        pipeline.transformer.enable_cache(diffusers.FirstBlockCacheConfig(threshold=100))
+    pipelines[1].transformer.single_transformer_blocks[-1].proj_out.register_forward_hook(lambda *_: calls.append(1))
+    quantize(pipelines[1], "int8")
+    torch.testing.assert_close(*map(picture, pipelines), atol=0.02, rtol=0)
+    assert len(calls) == 1
+    assert report(pipelines[1]).components["transformer"].blocks[0].fused
+
+
+def test_layerwise_casting_is_refused():
+    model = load().transformer
+    model.enable_layerwise_casting(torch.float8_e4m3fn, torch.float32)
+    with pytest.raises(ValueError, match="layerwise casting"):
+        quantize(model, "int8")
