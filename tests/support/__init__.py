@@ -1,0 +1,3 @@
+from .gpu import simulated_gpu
+
+__all__ = ["simulated_gpu"]
