@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+from diffusers_omni_quant.kernels import runtime
 from tests.support.triton_tools import INTERPRETED, correct_interpreter_rounding, speed_up_interpreter_flips
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
@@ -36,6 +37,15 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _no_kernel_falls_back():
+    """Or a test would pass on the reference. One that makes a kernel fail patches `runtime._failures`."""
+    yield
+    failures = list(runtime._failures.values())
+    runtime._failures.clear()
+    assert not failures
 
 
 @pytest.fixture

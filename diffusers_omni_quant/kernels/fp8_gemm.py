@@ -7,6 +7,7 @@ import sys
 
 import torch
 
+from ..common.private import private
 from . import scaled_gemm, tiles
 from .activate import quantize_tokens
 from .rows import E4M3
@@ -15,6 +16,7 @@ from .runtime import Operation, note_failure
 ALIGNMENT = 16  # Both of a weight's dimensions must be multiples of this.
 _FEW_ROWS = 256
 _SHALLOW = 4096
+_scaled_mm = private(torch, "_scaled_mm", "torch's FP8 product")
 
 
 def torch_product(
@@ -31,7 +33,7 @@ def torch_product(
     shape = (*rows.shape[:-1], weight.shape[0])
     rows, row_scales = rows.view(-1, rows.shape[-1]), row_scales.view(-1, 1)
     try:
-        out = torch._scaled_mm(rows, columns, row_scales, column_scales, inner_bias, None, torch.bfloat16, True)
+        out = _scaled_mm(rows, columns, row_scales, column_scales, inner_bias, None, torch.bfloat16, True)
     except RuntimeError:
         # Some cuBLAS releases have no algorithm for certain weights against few rows.
         count = rows.shape[0]
@@ -40,7 +42,7 @@ def torch_product(
         padding = (0, 0, 0, 2 * _FEW_ROWS - count)
         rows = torch.nn.functional.pad(rows.view(torch.uint8), padding).view(rows.dtype)
         row_scales = torch.nn.functional.pad(row_scales, padding)
-        out = torch._scaled_mm(rows, columns, row_scales, column_scales, inner_bias, None, torch.bfloat16, True)[:count]
+        out = _scaled_mm(rows, columns, row_scales, column_scales, inner_bias, None, torch.bfloat16, True)[:count]
     out = out.view(shape)
     if dtype == torch.bfloat16:
         return out
@@ -50,7 +52,7 @@ def torch_product(
 @functools.cache
 def has_torch_product(device: torch.device) -> bool:
     # torch builds no row-wise product for Windows, and on sm_89 that of torch 2.11 ignores the current stream.
-    if sys.platform == "win32" or torch.cuda.get_device_capability(device) == (8, 9):
+    if _scaled_mm is None or sys.platform == "win32" or torch.cuda.get_device_capability(device) == (8, 9):
         return False
     values, scales = quantize_tokens.reference(torch.ones(2 * _FEW_ROWS, 64, device=device), *E4M3)
     try:

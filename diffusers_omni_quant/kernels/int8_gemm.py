@@ -15,6 +15,11 @@ MOST_COLUMNS = 2**31 // 128**2  # Beyond this a sum could overflow int32.
 int8_gemm = Operation("int8_gemm", scaled_gemm.reference, scaled_gemm.launch)
 
 
+def has_slow_int8(device: torch.device) -> bool:
+    """The B300's tensor cores take FP8 at full rate, and INT8 only by an older generation's instruction."""
+    return device.type == "cuda" and torch.version.hip is None and torch.cuda.get_device_capability(device) == (10, 3)
+
+
 @functools.cache
 def _hardware_obstacle(device: torch.device) -> str | None:
     if device.type != "cuda":

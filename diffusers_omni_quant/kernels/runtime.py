@@ -48,6 +48,12 @@ def triton_obstacle(device: torch.device) -> str | None:
     if triton is None:
         note_failure("Importing Triton", ImportError("it is not installed, or is broken"))
         return "Triton is not installed"
+    if torch.version.hip is not None:
+        architecture = torch.cuda.get_device_properties(device).gcnArchName
+        if architecture.startswith("gfx10"):  # The RX 5000 and 6000 series.
+            reason = f"Triton builds no kernels for {architecture}"
+            warnings.warn(f"{reason}. Quantized models save memory on this GPU, and run slower.", stacklevel=2)
+            return reason
     return None
 
 

@@ -26,6 +26,8 @@ class Tile(NamedTuple):
 
 # Each fits the 99 KB of shared memory that consumer cards have. The first and last are the H100's.
 CANDIDATES = (Tile(128, 128, 128, 4, 3), Tile(128, 256, 64, 8, 3), Tile(128, 128, 64, 4, 4), Tile(64, 128, 128, 4, 4))
+# A Radeon's threads spill registers with more stages or fewer warps.
+AMD_CANDIDATES = (Tile(128, 128, 64, 8, 2), Tile(64, 128, 64, 4, 2))
 LONGEST_STEP = max(tile.step for tile in CANDIDATES)
 FEW_OUTPUTS = 2**21
 _TIMED_CALLS = 4
@@ -67,7 +69,7 @@ def _milliseconds(call: Callable[[], None], quantiles: Sequence[float]) -> list[
 def _tuner(kernel: Any) -> Any:
     configs = [
         triton.Config(dict(zip(("ROWS", "COLUMNS", "STEP"), tile.shape, strict=True)), tile.warps, tile.stages)
-        for tile in CANDIDATES
+        for tile in (CANDIDATES if torch.version.hip is None else AMD_CANDIDATES)
     ]
     key = ["width", "depth", "size_class"]
     return triton.autotune(configs, key, do_bench=_milliseconds, cache_results=True)(kernel)

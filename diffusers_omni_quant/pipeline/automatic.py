@@ -9,30 +9,31 @@ from collections.abc import Mapping
 from torch import nn
 
 from ..common.sizes import size_text
+from ..kernels.int8_gemm import has_slow_int8
 from ..placement.activations import Appetite
 from ..placement.card import Limits
 from ..placement.layout import role_of
 from ..planning.blueprint import Blueprint
-from ..planning.configs import AutoConfig, BaseConfig, GGUFConfig, INT8Config
+from ..planning.configs import AutoConfig, BaseConfig, FP8Config, GGUFConfig, INT8Config
 from ..planning.planner import NothingToQuantizeError, plan_online
 
 logger = logging.getLogger(__name__)
 
-_LADDER = ("INT8", "Q6_K", "Q5_K", "Q4_K", "Q3_K", "Q2_K")  # Each has an INT8 product.
+_BLOCK_TYPES = ("Q6_K", "Q5_K", "Q4_K", "Q3_K", "Q2_K")
 _RING_SHARE = 0.1  # Of the GPU, for the blocks that pass through it.
 
 
-def _rung(auto: AutoConfig, name: str, blueprint: Blueprint) -> BaseConfig:
+def _rung(auto: AutoConfig, name: str, product: str, blueprint: Blueprint) -> BaseConfig:
     shared = {
         key: getattr(auto, key)
         for key in ("modules_to_not_convert", "modules_to_convert", "fused", "trim", "attention")
     }
-    if name == "INT8":
-        return INT8Config(**shared)
+    if name not in _BLOCK_TYPES:
+        return (FP8Config if product == "fp8" else INT8Config)(**shared)
     # As INT8 packs them. Left dense, they could make a smaller type the larger model.
     modulation = [f"^{layer}" for layer in blueprint.layers if blueprint.is_modulation(layer)]
     shared["modules_to_convert"] = [*auto.modules_to_convert, *modulation]
-    return GGUFConfig(quant_type=name, compute="int8", **shared)
+    return GGUFConfig(quant_type=name, compute=product, **shared)
 
 
 def _bytes(model: nn.Module) -> int:
@@ -57,15 +58,17 @@ def choose(
     appetites = [Appetite(model, role_of(name, model)) for name, model in models.items()]
     on_gpu = max(limits.gpu * (1 - _RING_SHARE) - max(each.of(each.typical) for each in appetites), 0)
     room = on_gpu + limits.host - sum(map(_bytes, others.values()))
+    product = "fp8" if limits.card is not None and has_slow_int8(limits.card.device) else "int8"
+    ladder = (product.upper(), *_BLOCK_TYPES)
     steps = dict.fromkeys(autos, 0)
-    configs = {name: _rung(auto, _LADDER[0], blueprint) for name, (auto, blueprint) in autos.items()}
+    configs = {name: _rung(auto, ladder[0], product, blueprint) for name, (auto, blueprint) in autos.items()}
     sizes = {name: _size_under(configs[name], autos[name][1]) for name in autos}
-    while sum(sizes.values()) > room and min(steps.values()) < len(_LADDER) - 1:
+    while sum(sizes.values()) > room and min(steps.values()) < len(ladder) - 1:
         name = min(autos, key=lambda each: (steps[each], -sizes[each]))
         steps[name] += 1
-        configs[name] = _rung(autos[name][0], _LADDER[steps[name]], autos[name][1])
+        configs[name] = _rung(autos[name][0], ladder[steps[name]], product, autos[name][1])
         sizes[name] = _size_under(configs[name], autos[name][1])
-    chosen = ", ".join(f"{name}: {_LADDER[steps[name]]} ({size_text(sizes[name])})" for name in autos)
+    chosen = ", ".join(f"{name}: {ladder[steps[name]]} ({size_text(sizes[name])})" for name in autos)
     memory = f"{size_text(limits.gpu)} of GPU and {size_text(limits.host)} of host memory"
     logger.warning('"auto" chose %s, for %s.', chosen, memory)
     return configs

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.nn import functional
 
-from diffusers_omni_quant.kernels import runtime, tiles
-from diffusers_omni_quant.kernels.attention import HOPPER_FORM, int8_attention
+from diffusers_omni_quant.kernels import tiles
+from diffusers_omni_quant.kernels.attention import int8_attention
 from tests.support.exact import assert_like_attention, relative_error
 
 E4M3 = torch.float8_e4m3fn
@@ -22,8 +22,7 @@ value_dtypes = pytest.mark.parametrize("value_dtype", [E4M3, torch.float16], ids
 def attend(request, monkeypatch):
     if request.param == "portable":
         monkeypatch.setattr(tiles, "is_hopper", lambda device: False)
-    yield int8_attention.reference if request.param == "reference" else int8_attention.kernel
-    assert runtime.failure(HOPPER_FORM) is None
+    return int8_attention.reference if request.param == "reference" else int8_attention.kernel
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """The kernels build for each GPU generation, which needs no GPU."""
 
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -19,13 +20,15 @@ from diffusers_omni_quant.kernels import (
     tiles,
 )
 from diffusers_omni_quant.kernels.attention import operands, portable
-from tests.support.triton_tools import INTERPRETED, compile_for_gpu
+from tests.support.triton_tools import INTERPRETED, compile_for_gpu, spilled_bytes
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.skipif(INTERPRETED, reason="the interpreter compiles nothing")
 
 ARCHITECTURES = (80, 86, 89, 90, 120)
 CONSUMER_SHARED_MEMORY = 99 * 1024
+# The tensor cores' instruction for each type of operand, in any generation's spelling.
+TENSOR_CORES = {"*i8": r"mma\S*(\.s32\.s8\.s8|kind::i8)", "*fp8e4nv": r"mma\S*(\.f32\.e4m3\.e4m3|kind::f8f6f4)"}
 CONSTANTS = {"EPS": 1e-6, "WIDTH": 1536, "BLOCK": 2048, "PLAIN": 256, "CHUNK": 1024, "ROWS": 32, "STEP": 512}
 HEADS = {"HEADS": 6, "KEY_HEADS": 2, "SIZE": 128, "GROUP": 8}
 SWITCHES = {
@@ -54,6 +57,12 @@ def build(kernel, arch, rotation=1, tile=None, options=None, **types):
     options = {"num_warps": tile.warps, "num_stages": tile.stages} if tile else options or {}
     constants = {name: known[name] for name in kernel.arg_names if name in known}
     return compile_for_gpu(kernel, arch, signature, constants, **options)
+
+
+def assert_fits(compiled, arch):
+    # On sm_100 sums wait in tensor memory, and spill only once, as they are read back.
+    assert spilled_bytes(compiled) <= (128 if arch == 100 else 48)
+    assert compiled.metadata.shared <= (227 * 1024 if arch in (90, 100) else CONSUMER_SHARED_MEMORY)
 
 
 @pytest.mark.parametrize(
@@ -88,20 +97,23 @@ def test_int8_forms_rotate_without_shared_memory_or_fp8(kernel, arch):
     assert compiled.metadata.shared <= 64  # For the row's sums and peak.
 
 
-@pytest.mark.parametrize("arch", ARCHITECTURES)
 @pytest.mark.parametrize("tile", tiles.CANDIDATES, ids=str)
-def test_the_portable_int8_product_fits_a_consumer_card(tile, arch):
+@pytest.mark.parametrize(
+    ("arch", "operand"),
+    [*((arch, "*i8") for arch in (80, 86, 89, 90, 100, 120)), *((arch, "*fp8e4nv") for arch in (89, 100, 120))],
+)
+def test_the_portable_product_runs_on_tensor_cores_and_fits(tile, arch, operand):
+    compiled = build(scaled_gemm.portable_kernel, arch, tile=tile, x=operand, weight="*u8")
+    assert re.search(TENSOR_CORES[operand], compiled.asm["ptx"]) and "cp.async" in compiled.asm["ptx"]
+    assert_fits(compiled, arch)
+
+
+@pytest.mark.parametrize("tile", tiles.AMD_CANDIDATES, ids=str)
+@pytest.mark.parametrize("arch", ["gfx1100", "gfx1201"])
+def test_the_portable_product_fits_a_radeon(tile, arch):
     compiled = build(scaled_gemm.portable_kernel, arch, tile=tile, x="*i8", weight="*u8")
-    assert ".s32.s8.s8" in compiled.asm["ptx"] and "e4m3" not in compiled.asm["ptx"]
-    assert "cp.async" in compiled.asm["ptx"]
-    assert compiled.metadata.shared <= CONSUMER_SHARED_MEMORY
-
-
-@pytest.mark.parametrize("arch", [89, 120])
-def test_the_portable_fp8_product_runs_on_the_fp8_units(arch):
-    compiled = build(scaled_gemm.portable_kernel, arch, tile=tiles.CANDIDATES[0], x="*fp8e4nv", weight="*u8")
-    assert ".f32.e4m3.e4m3" in compiled.asm["ptx"]
-    assert compiled.metadata.shared <= CONSUMER_SHARED_MEMORY
+    assert "v_wmma_i32" in compiled.asm["amdgcn"]
+    assert spilled_bytes(compiled) == 0 and compiled.metadata.shared <= 64 * 1024
 
 
 def test_the_tma_product_fits_hopper():
@@ -110,7 +122,7 @@ def test_the_tma_product_fits_hopper():
     types = {name: f"tensordesc<{block}>" for name, block in blocks.items()}
     compiled = build(scaled_gemm.tma_kernel, 90, tile=scaled_gemm.TMA_TILE, **types)
     assert "cp.async.bulk.tensor" in compiled.asm["ptx"] and "wgmma" in compiled.asm["ptx"]
-    assert compiled.metadata.shared <= 227 * 1024
+    assert_fits(compiled, 90)
 
 
 @pytest.mark.parametrize("arch", [80, 120])
@@ -126,13 +138,13 @@ def build_attention(kernel, arch, **options):
     return build(kernel, arch, 64, options=options, unseen="*i64", **types)
 
 
-@pytest.mark.parametrize("arch", ARCHITECTURES)
-def test_attention_runs_on_the_8_bit_units_and_fits_a_consumer_card(arch):
+@pytest.mark.parametrize("arch", [*ARCHITECTURES, 100])
+def test_attention_runs_on_tensor_cores_and_fits(arch):
     stages = portable.STAGES[torch.float8_e4m3fn if arch >= 89 else torch.float16]
     compiled = build_attention(portable.attention_kernel, arch, num_warps=portable.WARPS, num_stages=stages)
-    assert ".s32.s8.s8" in compiled.asm["ptx"]
-    assert (".f32.e4m3.e4m3" in compiled.asm["ptx"]) == (arch >= 89)
-    assert arch == 90 or compiled.metadata.shared <= CONSUMER_SHARED_MEMORY
+    assert re.search(TENSOR_CORES["*i8"], compiled.asm["ptx"])
+    assert bool(re.search(TENSOR_CORES["*fp8e4nv"], compiled.asm["ptx"])) == (arch >= 89)
+    assert_fits(compiled, arch)
 
 
 @pytest.mark.parametrize("arch", [80, 89])

@@ -90,6 +90,16 @@ def test_owners_of_amd_gpus_are_not_told_that_they_lack_fp8_units(monkeypatch):
     assert "no FP8 product for AMD" in fp8_gemm._hardware_obstacle.__wrapped__(torch.device("cuda", 0))
 
 
+def test_a_gpu_that_triton_cannot_build_for_is_told_so_before_any_kernel_is_tried(monkeypatch):
+    names, obstacle = ["gfx1030", "gfx1201"], runtime.triton_obstacle.__wrapped__
+    monkeypatch.setattr(runtime, "triton", SimpleNamespace())
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda gpu: SimpleNamespace(gcnArchName=names[gpu.index]))
+    with pytest.warns(UserWarning, match="gfx1030"):
+        assert "gfx1030" in obstacle(torch.device("cuda", 0))
+    assert obstacle(torch.device("cuda", 1)) is None
+
+
 @pytest.mark.parametrize(("hip", "asked"), [(None, 1), ("7.0", 2)])
 def test_triton_chooses_every_kernel_on_amd_and_is_told_to_fuse(monkeypatch, hip, asked):
     kernel = mock.MagicMock()
@@ -105,7 +115,7 @@ def test_a_product_that_refuses_few_rows_gets_padded_ones(monkeypatch, device):
     def picky(rows, *args, product=torch._scaled_mm):
         return product(rows, *args) if len(rows) > 256 else fail()
 
-    monkeypatch.setattr(torch, "_scaled_mm", picky)
+    monkeypatch.setattr(fp8_gemm, "_scaled_mm", picky)
     x, weight = (quantize_tokens.reference(torch.randn(rows, 64, device=device), *E4M3) for rows in (3, 32))
     arguments = (*x, *weight, None, torch.bfloat16)
     assert relative_error(fp8_gemm.torch_product(*arguments), scaled_gemm.reference(*arguments)) < 0.01

@@ -2,9 +2,13 @@
 
 import os
 import re
+import subprocess
+import tempfile
 
 import numpy as np
 import torch
+
+from diffusers_omni_quant.kernels.launcher import OPTIONS
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
@@ -52,7 +56,7 @@ def speed_up_interpreter_flips():
 
 
 def compile_for_gpu(kernel, arch, signature, constants, **options):
-    """Build `kernel` for sm_`arch`, with aligned arguments. `signature` maps the run-time ones to types, as "*bf16"."""
+    """Build `kernel` for `arch`, as 86 or "gfx1201". `signature` maps run-time arguments to types, as "*bf16"."""
     import triton
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
@@ -64,7 +68,20 @@ def compile_for_gpu(kernel, arch, signature, constants, **options):
         if types[parameter.name].startswith(("*", "i32")) and not parameter.do_not_specialize
     }
     source = ASTSource(kernel, types, constants, aligned)
-    return triton.compile(source, target=GPUTarget("cuda", arch, 32), options=options)
+    target = GPUTarget("cuda" if isinstance(arch, int) else "hip", arch, 32)
+    return triton.compile(source, target=target, options=OPTIONS | options)
+
+
+def spilled_bytes(compiled):
+    """What each thread keeps in memory for want of registers."""
+    import triton
+
+    if "amdgcn" in compiled.asm:
+        return int(re.search(r"\.private_segment_fixed_size: *(\d+)", compiled.asm["amdgcn"])[1])
+    with tempfile.NamedTemporaryFile(buffering=0) as binary:
+        binary.write(compiled.asm["cubin"])
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", binary.name], text=True)
+    return int(re.search(r"STACK:(\d+)", usage)[1])
 
 
 def split_fp8_pairs(ptx):
