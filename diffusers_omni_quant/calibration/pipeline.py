@@ -27,9 +27,7 @@ from ..pipeline.calling import accepted_by, check_call
 from ..pipeline.components import build, model_classes
 from ..pipeline.opening import SEED_LIMIT, call_pipeline, checked_class, load_pipeline
 from ..pipeline.placing import fit
-from ..placement.card import best_device
-from ..placement.fitting import leave_room, limits_for, placement_of, unplace
-from ..placement.layout import is_denoiser
+from ..placement import best_device, changing, is_denoiser, leave_room, limits_for, settings_of
 from ..planning.configs import GGUFConfig
 from .calls import Calls
 from .model import Calibration, Reader
@@ -87,9 +85,9 @@ def calibrate(
         results = {name: each.run(calls[name], read, workspace) for name, (each, read) in subjects.items()}
         with uninterrupted():  # Only now, so that a failure leaves the pipeline as it was.
             for name, (calibration, _) in subjects.items():
-                unplace(denoiser := calls[name].model, gather=False)
                 job = Job(request, calibration.config.with_plan(calibration.plan))
-                convert(blueprint_of(denoiser), job, results.pop(name))
+                with changing(denoiser := calls[name].model, replaces=True):
+                    convert(blueprint_of(denoiser), job, results.pop(name))
     return pipe
 
 
@@ -142,8 +140,8 @@ def _loaded_subjects(pipe: Any, request: Any, quant_type: str | None, size: int 
 def _workspace(pipe: Any, calibrations: Sequence[Calibration]) -> Iterator[Workspace]:
     """Meanwhile the pipeline has half of the GPU, and the moments have the other. Then it is placed anew."""
     models = models_of(pipe)
-    state = placement_of(models.values())
-    max_memory = None if state is None else state.max_memory
+    settings = settings_of(models)
+    max_memory = None if settings is None else settings.max_memory
     limits, needed = limits_for(models, max_memory), max(each.least_workspace for each in calibrations)
     half = limits.gpu // 2
     if limits.card is not None and needed <= half:

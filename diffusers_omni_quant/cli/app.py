@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import torch
 
 from ..common.errors import InputError
-from ..placement.turns import CallTooLargeError
+from ..placement import CallTooLargeError
 from . import compare, demo, generate, inspect, quantize
 from .options import Parser
 from .output import INTERRUPTED, MISTAKE, SUCCESS, complain

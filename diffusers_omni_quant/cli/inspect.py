@@ -17,8 +17,7 @@ from ..common.errors import InputError, printable
 from ..common.sizes import size_text
 from ..comparison.tables import Table
 from ..pipeline.opening import check_sources, device_name
-from ..placement.budget import Home, Layouts, assign_homes, host_bytes
-from ..placement.card import Limits, take_limits
+from ..placement import Footprints, Home, Limits, assign_homes, host_bytes, take_limits
 from ..planning.spec import Spec
 from ..reporting.preview import describe_file, foresee_pipeline
 from . import options as flags
@@ -34,9 +33,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--host-memory", type=flags.size, metavar="SIZE", help="the same for the host")
 
 
-def _placement(layouts: Layouts, limits: Limits) -> tuple[dict[str, Any], str]:
+def _placement(footprints: Footprints, limits: Limits) -> tuple[dict[str, Any], str]:
     """What `device_map="auto"` would do, as data and in words."""
-    reserve = max(layout.reserve for layout in layouts.values())
+    reserve = max(each.activations for each in footprints.values())
     data: dict[str, Any] = {
         "gpu_bytes": limits.gpu,
         "host_bytes": limits.host,
@@ -45,7 +44,7 @@ def _placement(layouts: Layouts, limits: Limits) -> tuple[dict[str, Any], str]:
     }
     needs = f"A typical call needs about {size_text(reserve)} more."
     try:
-        homes = assign_homes(layouts, limits.gpu, limits.host, has_folder=False)
+        homes = assign_homes(footprints, limits.gpu, limits.host, has_folder=False)
     except InputError as error:
         return data | {"fits": False}, f"{needs} {error}"
     on_disk = sum(part.in_file for part, home in homes.items() if home is Home.FILE)
@@ -90,7 +89,7 @@ def _show_plan(options: Namespace, spec: Spec | None) -> None:
             "whole" if data["bytes"] < limits.gpu else "model_offload" if largest < limits.gpu else "sequential_offload"
         )
         data["gpu"] = {"name": device_name() if limits.card else None, "bytes": limits.gpu, "fit": fit}
-        data["placement"], verdict = _placement(plan.layouts, limits)
+        data["placement"], verdict = _placement(plan.footprints, limits)
     sizes = f"The weights take {size_text(data['bytes'])}, and the largest component {size_text(largest)}."
     show(options, data, plan.report, Text(f"\n{sizes} {printable(verdict)}"), f"\n{code}")
 

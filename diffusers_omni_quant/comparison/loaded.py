@@ -13,8 +13,8 @@ from ..common.errors import InputError
 from ..hosts.converting import dense_blueprint
 from ..hosts.models import models_of, offload_groups
 from ..pipeline.components import assign, is_ours
-from ..pipeline.placing import fit, remove_offload_hooks
-from ..placement.fitting import placement_of
+from ..pipeline.placing import remove_offload_hooks
+from ..placement import is_placed, park
 
 
 def check_settings(pipe: Any, settings: Any) -> None:
@@ -31,23 +31,19 @@ def check_settings(pipe: Any, settings: Any) -> None:
 @contextlib.contextmanager
 def parked(pipe: Any) -> Iterator[None]:
     """Meanwhile its weights are in host memory, so that each run has the GPU to itself."""
-    models = models_of(pipe)
-    state = placement_of(models.values())
+    models = {name: model for name, model in models_of(pipe).items() if not is_placed(model)}
     places = {name: {parameter.device for parameter in model.parameters()} for name, model in models.items()}
     for name, devices in places.items():
-        is_split = len(devices) > 1 or any(device.type == "meta" for device in devices)
-        if offload_groups(models[name]) or (is_split and state is None):
+        if offload_groups(models[name]) or len(devices) > 1 or any(device.type == "meta" for device in devices):
             raise InputError(f"{name} is offloaded or split by layer, so it cannot be copied. Name its folder instead.")
+    park(models_of(pipe))
     try:
         for model in models.values():
             model.to("cpu")
         yield
     finally:
-        if state is not None:
-            fit(pipe, state.max_memory)
-        else:
-            for name, devices in places.items():
-                models[name].to(next(iter(devices), "cpu"))
+        for name, devices in places.items():
+            models[name].to(next(iter(devices), "cpu"))
 
 
 def twin_of(pipe: Any) -> Any:

@@ -5,6 +5,7 @@ Each layer changes in one step, so the model runs wherever the work stops, and t
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 from collections import defaultdict
 from collections.abc import Mapping
@@ -65,6 +66,16 @@ def dense_blueprint(name: str, model: Any, request: Any = None) -> Blueprint:
     blueprint.dtype, held = model.dtype, dict(model.named_parameters(remove_duplicate=False))
     blueprint.ties = {a: b for a, b in blueprint.ties.items() if a in held and held[a] is held.get(b)}
     return blueprint
+
+
+def stand_in(blueprint: Blueprint, job: Job) -> nn.Module:
+    """The model as the job will leave it, with no weights."""
+    assert job.config.plan is not None
+    empty = {id(each): each.to("meta") for each in blueprint.model.buffers()}
+    empty |= {id(each): nn.Parameter(each.data.to("meta"), False) for each in blueprint.model.parameters()}
+    apply_plan(twin := copy.deepcopy(blueprint, empty), job.config.plan)
+    with twin.tied() as model:
+        return copy.deepcopy(model)
 
 
 @torch.no_grad()

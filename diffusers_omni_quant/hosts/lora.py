@@ -16,7 +16,7 @@ from ..common.interrupts import uninterrupted
 from ..common.private import private
 from ..layers import LowRank, QuantizedLinear, packed_layers
 from ..layers.joined import JoinedLinear
-from ..placement.fitting import placed
+from ..placement import changing, is_placed
 from .models import models_of
 from .undo import undone_on_failure
 from .wrapping import wrap
@@ -80,16 +80,15 @@ def unmerge(lora: Any) -> None:
 
 
 def _concerns_us(owner: Any) -> bool:
-    return any(placed(model) or packed_layers(model) for model in models_of(owner).values())
+    return any(is_placed(model) or packed_layers(model) for model in models_of(owner).values())
 
 
 def _whole_or_undone(original: Callable[..., Any], owner: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A load that fails part-way has unfused the other adapters, removed offloading, and left empty adapters."""
     if not _concerns_us(owner):
         return original(owner, *args, **kwargs)
-    for placement in filter(None, map(placed, models_of(owner).values())):
-        placement.turns.keep_one_copy()  # Swapping an adapter writes into the one that is there.
-    return undone_on_failure(lambda: original(owner, *args, **kwargs), owner, bool(kwargs.get("hotswap")))
+    with changing(*models_of(owner).values()):
+        return undone_on_failure(lambda: original(owner, *args, **kwargs), owner, bool(kwargs.get("hotswap")))
 
 
 def _uninterrupted(original: Callable[..., Any], owner: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -21,7 +21,7 @@ from ..pipeline import placing
 from ..pipeline.components import is_ours
 from ..planning.configs import CONFIGS, BaseConfig
 from . import calls, compiling, lora, saving
-from .diffusers import flux_lora, modular, offloading, pipelines, single_file
+from .diffusers import flux_lora, modular, pipelines, single_file
 from .diffusers import models as diffusers_models
 from .diffusers.quantizer import OmniDiffusersQuantizer
 from .models import quantized_models
@@ -82,7 +82,7 @@ def _load_components(original: Callable[..., Any], pipeline: Any, /, *args: Any,
     else:
         original(pipeline, *args, **kwargs)
     if is_auto:
-        placing.finish(pipeline, max_memory, folder)
+        placing.fit(pipeline, max_memory, folder)
 
 
 def _keep_for_load_components(original: Callable[..., Any], cls: type, /, *args: Any, **kwargs: Any) -> Any:
@@ -99,12 +99,6 @@ def _compile_repeated_blocks(original: Callable[..., Any], model: Any, /, *args:
     original(model, *args, **kwargs)
     if quantized_models(model):
         compiling.allow_a_graph_per_kind(model)
-
-
-def _hook_streamed_model(original: Callable[..., Any], model: Any, group: Any, /, **kwargs: Any) -> None:
-    if quantized_models(model):
-        offloading.pin_remainder(group, kwargs["config"])
-    original(model, group, **kwargs)
 
 
 def _enable_parallelism(original: Callable[..., Any], model: Any, /, *, config: Any, **kwargs: Any) -> Any:
@@ -152,28 +146,3 @@ def install_for_models() -> None:
     for name in (name for name in dir(diffusers) if re.search("ControlNet.*(Model|Adapter)|UNetMotionModel", name)):
         for method in vars(getattr(diffusers, name)).keys() & {"from_transformer", "from_unet", "from_unet2d"}:
             wrap(getattr(diffusers, name), method, calls.from_model)
-    # Private, but every route to streamed offload passes it, such as the one after a LoRA is loaded.
-    group_offloading = private("diffusers.hooks", "group_offloading", offloading.FEATURE)
-    wrap(group_offloading, "_apply_lazy_group_offloading_hook", _hook_streamed_model, offloading.FEATURE)
-
-
-@functools.cache
-def install_for_placement() -> None:
-    """What only a placed pipeline needs."""
-    install_for_models()
-    for owner in (diffusers.ModelMixin, transformers.PreTrainedModel):
-        wrap(owner, "device", placing.device)
-        wrap(owner, "_apply", placing.apply)
-        wrap(owner, "load_state_dict", placing.changing_weights)
-    for owner in (diffusers.ModelMixin, diffusers.DiffusionPipeline):
-        wrap(owner, "enable_group_offload", placing.undoing_first)
-    for method in ("enable_model_cpu_offload", "enable_sequential_cpu_offload"):
-        wrap(diffusers.DiffusionPipeline, method, placing.undoing_first)
-    wrap(diffusers.DiffusionPipeline, "from_pipe", placing.from_pipe)
-    feature = "fusing adapters into placed models"
-    for owner in (
-        private("diffusers.loaders.lora_base", "LoraBaseMixin", feature),
-        private("diffusers.loaders", "PeftAdapterMixin", feature),
-    ):
-        for method in ("fuse_lora", "unfuse_lora"):
-            wrap(owner, method, placing.changing_weights)

@@ -21,7 +21,7 @@ from ..layers.joined import JoinedLinear, JoinProjections
 from ..loading.applying import Supplier
 from ..loading.load import Load
 from ..loading.saved import restore_plan, saved_suppliers
-from ..placement.fitting import unplace
+from ..placement import changing
 from ..planning.blueprint import Blueprint
 from ..planning.configs import BaseConfig
 from ..planning.risks import warn_of_risks
@@ -114,14 +114,15 @@ class SharedQuantizer:
         layers = packed_layers(model).values()
         if offload_groups(model) or any(layer.qweight.is_meta for layer in layers):
             raise RuntimeError("Call dequantize() before sequential or group offloading, which hold packed weights.")
-        unplace(model)
-        unfuse_blocks(model)
-        for layer in layers:
-            _make_layer_dense(layer)
-        for name, module in model.named_modules():
-            module.__dict__.pop("fuse_projections", None)
-            if isinstance(module, JoinedLinear) and name.endswith(".base_layer"):
-                _make_layer_dense(module)
+        growth = sum(layer.weight.nbytes for layer in layers if not layer.qweight.is_cpu)
+        with changing(model, room=growth, replaces=True):
+            unfuse_blocks(model)
+            for layer in layers:
+                _make_layer_dense(layer)
+            for name, module in model.named_modules():
+                module.__dict__.pop("fuse_projections", None)
+                if isinstance(module, JoinedLinear) and name.endswith(".base_layer"):
+                    _make_layer_dense(module)
 
 
 def _announced(before: Callable[[str], None], name: str, supply: Supplier) -> torch.Tensor:

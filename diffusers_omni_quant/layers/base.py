@@ -19,7 +19,6 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..formats import FORMATS, Payload
 from ..kernels.rows import RowCode
-from ..weights.sources.file import Extent
 
 _wants_dense_state: ContextVar[bool] = ContextVar("wants_dense_state", default=False)
 
@@ -98,8 +97,8 @@ class PackedWeight(nn.Module):
     compute_dtype: torch.dtype
     qweight: nn.Parameter
     scale: torch.Tensor | None
-    origin: Extent | None = None
-    """Where a file holds `qweight`, so that it need not stay in memory."""
+    origin: Any = None
+    """The `Extent` of the file that `qweight` was read from, so that placement need not keep it in memory."""
 
     def _init_payload(self, dense: torch.Tensor, format: str, code: RowCode) -> None:
         """Start with the payload on the meta device, for the loader to fill."""
@@ -160,6 +159,8 @@ class PackedWeight(nn.Module):
             del state_dict[prefix + "weight"]
         if prefix + "qweight" in state_dict:
             self.origin = None
+            if self.qweight.is_cpu and not self.qweight.untyped_storage().resizable():  # Perhaps mapped read-only.
+                self.qweight.data = self.qweight.data.clone()
         super()._load_from_state_dict(state_dict, prefix, *args)
 
 

@@ -10,9 +10,7 @@ from torch import nn
 
 from ..common.sizes import size_text
 from ..kernels.int8_gemm import has_slow_int8
-from ..placement.activations import Appetite
-from ..placement.card import Limits
-from ..placement.layout import role_of
+from ..placement import Limits, footprint_of
 from ..planning.blueprint import Blueprint
 from ..planning.configs import AutoConfig, BaseConfig, FP8Config, GGUFConfig, INT8Config
 from ..planning.planner import NothingToQuantizeError, plan_online
@@ -55,8 +53,8 @@ def choose(
 ) -> dict[str, BaseConfig]:
     """The components step down the ladder in turns, the largest first, until the GPU and the host hold them all."""
     models = {name: blueprint.model for name, (_, blueprint) in autos.items()} | dict(others)
-    appetites = [Appetite(model, role_of(name, model)) for name, model in models.items()]
-    on_gpu = max(limits.gpu * (1 - _RING_SHARE) - max(each.of(each.typical) for each in appetites), 0)
+    activations = max(footprint_of(name, model).activations for name, model in models.items())
+    on_gpu = max(limits.gpu * (1 - _RING_SHARE) - activations, 0)
     room = on_gpu + limits.host - sum(map(_bytes, others.values()))
     product = "fp8" if limits.card is not None and has_slow_int8(limits.card.device) else "int8"
     ladder = (product.upper(), *_BLOCK_TYPES)

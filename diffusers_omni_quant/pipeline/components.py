@@ -21,8 +21,7 @@ from ..loading.applying import apply_plan
 from ..loading.load import Load
 from ..loading.opening import Weights
 from ..loading.saved import restore_plan
-from ..placement.card import Limits
-from ..placement.layout import is_denoiser
+from ..placement import Limits, is_denoiser
 from ..planning.blueprint import Blueprint
 from ..planning.configs import CONFIGS, AutoConfig, BaseConfig
 from ..planning.patterns import split_component, suggest, user_pattern_matches

@@ -8,12 +8,10 @@ from typing import Any, TypeVar
 from torch import nn
 
 from ..common.errors import InputError
-from ..common.interrupts import uninterrupted
-from ..hosts.converting import convert, dense_blueprint, job_of
+from ..hosts.converting import convert, dense_blueprint, job_of, stand_in
 from ..hosts.models import is_pipeline, models_of
 from ..hosts.quantizer import Job
-from ..placement.card import take_limits
-from ..placement.fitting import place, placement_of, unplace
+from ..placement import converting, is_placed, take_limits
 from ..planning.absences import trimmed
 from ..planning.blueprint import Blueprint
 from ..planning.configs import AutoConfig, BaseConfig
@@ -58,17 +56,10 @@ def quantize(pipeline_or_model: Target, spec: Any) -> Target:
     plans, skipped = _plans(configs, blueprints, type(pipeline_or_model).__name__, settings, len(requests))
     jobs = begun | {name: Job(requests[name], configs[name].with_plan(plan)) for name, plan in plans.items()}
 
-    placement = placement_of(models[name] for name in jobs)
-    placed_models = {} if placement is None else dict(placement.turns.models)
-    try:
+    placed = [name for name in jobs if is_placed(models[name])]
+    with converting({models[name]: stand_in(blueprints[name], jobs[name]) for name in placed}):
         for name, job in jobs.items():
-            with uninterrupted():
-                unplace(models[name])
             convert(blueprints[name], job)
-    finally:
-        if placement is not None:
-            with uninterrupted():
-                place(placed_models, placement.max_memory, placement.turns.homes.folder)
     if settings is not None:
         explain_dense(settings, models, skipped)
     return pipeline_or_model

@@ -17,7 +17,7 @@ from diffusers import DiffusionPipeline
 from PIL.Image import Image
 
 from ..common.errors import InputError
-from ..placement.card import MaxMemory, best_device
+from ..placement import MaxMemory, best_device
 from ..planning.spec import Spec, as_config
 from .calling import check_call, makes_video, pipeline_class
 from .placing import fit

@@ -1,1 +1,66 @@
-"""The one owner of where a tensor lives: on the GPU, in host memory or in a file, and when it moves."""
+"""What lives on each GPU, and the streaming of the rest. The other packages use what is named here."""
+
+from .budget import Footprints, Home, assign_homes, host_bytes, streamed_in, typical_turns
+from .calls import CallTooLargeError
+from .card import best_device
+from .changes import changing, computing_on_gpu
+from .footprint import Footprint, footprint_of
+from .hooks import restore_hooks
+from .joining import (
+    Placement,
+    check,
+    converting,
+    device_of,
+    is_movable,
+    leave_room,
+    leaving,
+    limits_for,
+    note_of,
+    park,
+    place,
+    settings_of,
+    streamed_bytes,
+    unplace,
+)
+from .limits import Limits, MaxMemory, Settings, take_limits
+from .members import check_files, is_placed
+from .roles import is_denoiser
+from .system import total_memory
+
+__all__ = [
+    "CallTooLargeError",
+    "Footprint",
+    "Footprints",
+    "Home",
+    "Limits",
+    "MaxMemory",
+    "Placement",
+    "Settings",
+    "assign_homes",
+    "best_device",
+    "changing",
+    "check",
+    "check_files",
+    "computing_on_gpu",
+    "converting",
+    "device_of",
+    "footprint_of",
+    "host_bytes",
+    "is_denoiser",
+    "is_movable",
+    "is_placed",
+    "leave_room",
+    "leaving",
+    "limits_for",
+    "note_of",
+    "park",
+    "place",
+    "restore_hooks",
+    "settings_of",
+    "streamed_bytes",
+    "streamed_in",
+    "take_limits",
+    "total_memory",
+    "typical_turns",
+    "unplace",
+]

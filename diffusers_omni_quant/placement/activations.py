@@ -12,7 +12,7 @@ from torch import nn
 
 from ..formats import FORMATS
 from ..layers import QuantizedLinear
-from .layout import Role
+from .roles import Role
 
 # A typical call: 1024x1024 with a long prompt, or five seconds of 480p.
 PICTURE_TOKENS, VIDEO_TOKENS, PROMPT_TOKENS, PIXELS = 4608, 33_000, 512, 1024**2
@@ -34,7 +34,7 @@ def _is_for_video(config: dict[str, Any]) -> bool:
     return "patch_size_t" in config or (isinstance(patch, Sequence) and len(patch) == 3)
 
 
-class Appetite:
+class Estimate:
     """A fixed amount, and an amount for each token or, in a VAE, each pixel."""
 
     def __init__(self, model: nn.Module, role: Role) -> None:

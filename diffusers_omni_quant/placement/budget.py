@@ -9,23 +9,24 @@ from enum import Enum
 
 from ..common.errors import InputError
 from ..common.sizes import size_text
-from .layout import REST, Layout, Part, Role
+from .footprint import Footprint
+from .parts import REST, Part
+from .roles import Role
 
-Layouts = Mapping[str, Layout]
+Footprints = Mapping[str, Footprint]
 
 _GOLDEN = (5**0.5 - 1) / 2
-_LARGE_CALL = 4  # Times a typical one. With room for that, nothing needs watching.
 
 
 class Home(Enum):
     GPU = "GPU"
-    MEMORY = "host memory"
+    MEMORY = "CPU memory"
     FILE = "its file"
     FOLDER = "offload_folder"
 
 
 @dataclass(frozen=True)
-class Turn:
+class TurnPlan:
     members: tuple[str, ...]
     """The models that run in it."""
     resident: frozenset[Part]
@@ -37,77 +38,74 @@ class Turn:
         return self.ring + sum(part.size for part in self.resident)
 
 
-def _members(layouts: Layouts, name: str) -> tuple[str, ...]:
-    helpers = (other for other, layout in layouts.items() if layout.role is Role.HELPER)
-    return (name, *helpers) if layouts[name].role is Role.DENOISER else (name,)
+def running_with(footprints: Footprints, name: str) -> tuple[str, ...]:
+    helpers = (other for other, footprint in footprints.items() if footprint.role is Role.HELPER)
+    return (name, *helpers) if footprints[name].role is Role.DENOISER else (name,)
 
 
-def _by_claim(layout: Layout) -> list[Part]:
+def by_claim(footprint: Footprint) -> list[Part]:
     """Any start of this order leaves out evenly spread bytes, whose copies then hide behind the blocks' compute."""
-    blocks = [part for part in layout.parts if part.is_block]
+    blocks = [part for part in footprint.parts if part.is_block]
     spread = sorted(range(len(blocks)), key=lambda index: -((index + 1) * _GOLDEN % 1) * blocks[index].size)
-    return [part for part in layout.parts if not part.is_block] + [blocks[index] for index in spread]
+    return [part for part in footprint.parts if not part.is_block] + [blocks[index] for index in spread]
 
 
-def least_room(layouts: Layouts, name: str) -> int:
+def least_room(footprints: Footprints, name: str) -> int:
     """For the weights of that model's turn, with all of them streamed that can be."""
-    parts = [part for member in _members(layouts, name) for part in layouts[member].parts]
+    parts = [part for member in running_with(footprints, name) for part in footprints[member].parts]
     return sum(p.size for p in parts if p.path == REST) + max((p.size for p in parts if p.path != REST), default=0)
 
 
-def plan_turn(layouts: Layouts, name: str, room: int) -> Turn:
-    """Within `room`, or within `least_room` if that is more."""
-    members, room = _members(layouts, name), max(room, least_room(layouts, name))
-    own = [part for member in members for part in layouts[member].parts]
+def plan_turn(footprints: Footprints, name: str, room: int, goes_first: bool = False) -> TurnPlan:
+    """Within `room`, or within `least_room` if that is more. With `goes_first`, any model pushes the others out."""
+    members, room = running_with(footprints, name), max(room, least_room(footprints, name))
+    own = [part for member in members for part in footprints[member].parts]
     # Only a denoiser runs often enough to push the others out.
-    first = members if layouts[name].role is Role.DENOISER else ()
-    order = sorted(layouts, key=lambda each: (each not in first, layouts[each].role.value))
+    first = members if goes_first or footprints[name].role is Role.DENOISER else ()
+    order = sorted(footprints, key=lambda each: (each not in first, footprints[each].role.value))
     needed = [part for part in own if part.path == REST]
-    claims = list(dict.fromkeys([*needed, *(part for each in order for part in _by_claim(layouts[each]))]))
+    claims = list(dict.fromkeys([*needed, *(part for each in order for part in by_claim(footprints[each]))]))
 
     def within(limit: int) -> frozenset[Part]:
         totals = itertools.accumulate(part.size for part in claims)
         return frozenset(part for part, total in zip(claims, totals, strict=True) if total <= limit)
 
     if (resident := within(room)).issuperset(own):
-        return Turn(members, resident, 0)
+        return TurnPlan(members, resident, 0)
     # Two blocks: one in use and one on its way.
     wanted = max(part.size * (2 if part.is_block else 1) for part in own if part.path != REST)
     ring = min(wanted, room - sum(part.size for part in needed))
-    return Turn(members, within(room - ring), ring)
+    return TurnPlan(members, within(room - ring), ring)
 
 
-def leaders(layouts: Layouts) -> list[str]:
+def leaders(footprints: Footprints) -> list[str]:
     """The models that have turns of their own."""
-    has_denoiser = any(layout.role is Role.DENOISER for layout in layouts.values())
-    return [name for name, layout in layouts.items() if layout.role is not Role.HELPER or not has_denoiser]
+    has_denoiser = any(footprint.role is Role.DENOISER for footprint in footprints.values())
+    return [name for name, footprint in footprints.items() if footprint.role is not Role.HELPER or not has_denoiser]
 
 
-def typical_turns(layouts: Layouts, gpu: int) -> dict[str, Turn]:
-    return {name: plan_turn(layouts, name, gpu - layouts[name].reserve) for name in leaders(layouts)}
+def typical_turns(footprints: Footprints, gpu: int) -> dict[str, TurnPlan]:
+    return {name: plan_turn(footprints, name, gpu - footprints[name].activations) for name in leaders(footprints)}
 
 
-def streamed_in(turns: Mapping[str, Turn], layouts: Layouts, name: str) -> int:
+def streamed_in(turns: Mapping[str, TurnPlan], footprints: Footprints, name: str) -> int:
     """The bytes of a model that pass through the ring in its turn."""
     turn = next(turn for turn in turns.values() if name in turn.members)
-    return sum(part.size for part in layouts[name].parts if part not in turn.resident)
+    return sum(part.size for part in footprints[name].parts if part not in turn.resident)
 
 
-def fits_whole(layouts: Layouts, gpu: int) -> bool:
-    weights = sum(part.size for layout in layouts.values() for part in layout.parts)
-    return weights + _LARGE_CALL * max((layout.reserve for layout in layouts.values()), default=0) <= gpu
-
-
-def assign_homes(layouts: Layouts, gpu: int, host: int, has_folder: bool) -> dict[Part, Home]:
+def assign_homes(footprints: Footprints, gpu: int, host: int, has_folder: bool) -> dict[Part, Home]:
     """A part lives on the GPU alone if every typical turn has room for it. The others have a copy that never moves."""
-    for name in leaders(layouts):
-        if (needed := least_room(layouts, name)) > gpu:
+    for name in leaders(footprints):
+        if (needed := least_room(footprints, name)) > gpu:
             raise InputError(
                 f"{name} needs at least {size_text(needed)} of GPU memory for its weights, with all its blocks "
                 f"streamed, and {size_text(gpu)} is allowed. Raise max_memory, or choose a smaller type."
             )
-    turns = typical_turns(layouts, gpu).values()
-    parts = [part for layout in sorted(layouts.values(), key=lambda each: each.role.value) for part in layout.parts]
+    turns = typical_turns(footprints, gpu).values()
+    parts = [
+        part for footprint in sorted(footprints.values(), key=lambda each: each.role.value) for part in footprint.parts
+    ]
     homes = {part: Home.GPU for part in parts if all(part in turn.resident for turn in turns)}
     away = [part for part in parts if part not in homes]
 
@@ -116,8 +114,8 @@ def assign_homes(layouts: Layouts, gpu: int, host: int, has_folder: bool) -> dic
 
     if (spare := host - sum(map(least, away))) < 0:
         raise InputError(
-            f"The weights that do not fit the GPU need {size_text(host - spare)} of host memory, and "
-            f"{size_text(host)} is allowed. Give from_pretrained an offload_folder, load a quantized file, whose "
+            f"The weights that do not fit the GPU need {size_text(host - spare)} of CPU memory, and "
+            f"{size_text(host)} is allowed. Give an offload_folder, load a quantized file, whose "
             "weights can be read from it as they are needed, or choose a smaller type."
         )
     for part in away:

@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import mmap
 import tempfile
 import weakref
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import torch
 
 from ..common.cpu_memory import to_host
 from ..common.errors import InputError
-from ..weights.sources.file import Extent
+from ..weights.sources.file import Extent, OpenFile
 from .card import Card
-from .layout import aligned
+
+ALIGNMENT = 256
+
+
+def aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
 
 
 def offsets_of(tensors: Sequence[torch.Tensor]) -> list[int]:
@@ -38,85 +44,101 @@ def _in_buffer(buffer: mmap.mmap, offset: int, like: torch.Tensor) -> torch.Tens
 
 def _advise(buffer: mmap.mmap, advice: str) -> None:
     if hasattr(mmap, advice):  # Advice is optional, and Windows takes none.
-        try:
+        with contextlib.suppress(OSError):
             buffer.madvise(getattr(mmap, advice))
-        except OSError:
-            return
 
 
 class Copy:
+    """It is made for tensors of certain shapes, which may be on the meta device, and then filled."""
+
     tensors: list[torch.Tensor]
     whole: torch.Tensor | None = None
     """All of them as one run of bytes, laid out by `offsets_of`, if they are that."""
+    files: Collection[OpenFile] = ()
 
-    def before_use(self) -> None:
-        """Raises if the copy's source has changed."""
+    def fill(self, tensors: Sequence[torch.Tensor]) -> None:
+        for target, source in zip(self.tensors, tensors, strict=True):
+            if target.data_ptr() != source.data_ptr():
+                target.copy_(source.detach())
+        self.after_use()
+
+    def is_intact(self) -> bool:
+        return all(file.is_unchanged() for file in self.files)
+
+    def check(self) -> None:
+        for file in self.files:
+            if not file.is_unchanged():
+                raise InputError(f"{file.path} changed, and weights are read from it as they run. Load them again.")
 
     def after_use(self) -> None:
         """Lets go of pages that a file can supply again."""
 
-    def _fill(self, buffer: mmap.mmap, tensors: Sequence[torch.Tensor]) -> None:
-        self.tensors = [_in_buffer(buffer, at, like) for at, like in zip(offsets_of(tensors), tensors, strict=False)]
+    def _lay_out(self, buffer: mmap.mmap, like: Sequence[torch.Tensor]) -> None:
+        self.tensors = [_in_buffer(buffer, at, each) for at, each in zip(offsets_of(like), like, strict=False)]
         self.whole = torch.frombuffer(buffer, dtype=torch.uint8)
-        for target, source in zip(self.tensors, tensors, strict=True):
-            target.copy_(source.detach())
 
 
 class InMemory(Copy):
-    def __init__(self, tensors: Sequence[torch.Tensor], card: Card) -> None:
+    def __init__(self, like: Sequence[torch.Tensor], card: Card) -> None:
         private = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
-        buffer = mmap.mmap(-1, max(offsets_of(tensors)[-1], 1), **private)
+        buffer = mmap.mmap(-1, max(offsets_of(like)[-1], 1), **private)
         _advise(buffer, "MADV_HUGEPAGE")  # Filling and pinning both cost by the page.
         memory = torch.frombuffer(buffer, dtype=torch.uint8)
         memory[:: mmap.PAGESIZE] = 0  # The driver would take these page faults one by one, and hold up other threads.
         if card.pin(memory):
             weakref.finalize(self, card.unpin, memory).atexit = False
-        self._fill(buffer, tensors)
+        self._lay_out(buffer, like)
 
 
 class InFolder(Copy):
-    def __init__(self, tensors: Sequence[torch.Tensor], folder: Path) -> None:
+    def __init__(self, like: Sequence[torch.Tensor], folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         # It has no name, so not even a kill leaves it behind. Writing it first meets a full disk with an OSError.
         with tempfile.TemporaryFile(dir=folder) as file:
-            size, zeros = max(offsets_of(tensors)[-1], 1), bytes(2**22)
+            size, zeros = max(offsets_of(like)[-1], 1), bytes(2**22)
             for start in range(0, size, len(zeros)):
                 file.write(zeros[: size - start])
             file.flush()
             self._buffer = mmap.mmap(file.fileno(), size)
-        self._fill(self._buffer, tensors)
-        self.after_use()
+        self._lay_out(self._buffer, like)
 
     def after_use(self) -> None:
         _advise(self._buffer, "MADV_DONTNEED")
 
 
+def _are_equal(first: torch.Tensor, second: torch.Tensor) -> bool:
+    if first.data_ptr() == second.data_ptr():
+        return True
+    pair = [each.reshape(-1).view(torch.uint8) for each in (first, second)]
+    if not (first.nbytes % 8 or any(each.data_ptr() % 8 or each.storage_offset() % 8 for each in pair)):
+        pair = [each.view(torch.int64) for each in pair]  # Several times as fast.
+    return torch.equal(*pair)
+
+
 class InFile(Copy):
-    """Tensors with an extent are mapped from their file. The others are in host memory, or mapped by their host."""
+    """A tensor stays in its file while that has its values. The others are in CPU memory.
 
-    def __init__(self, tensors: Sequence[torch.Tensor], extents: Sequence[Extent | None]) -> None:
-        self._buffers: list[mmap.mmap] = []
-        self._extents = [extent for extent in extents if extent is not None]
-        self.before_use()
-        self.tensors = [
-            to_host(tensor.detach()) if extent is None else self._map(tensor, extent)
-            for tensor, extent in zip(tensors, extents, strict=True)
-        ]
+    `extents` are mapped here. `mapped_files` are those from which diffusers or transformers has mapped tensors.
+    """
 
-    def _map(self, like: torch.Tensor, extent: Extent) -> torch.Tensor:
-        lead = extent.offset % mmap.ALLOCATIONGRANULARITY
-        with Path(extent.path).open("rb") as file:
-            buffer = mmap.mmap(file.fileno(), lead + like.nbytes, access=mmap.ACCESS_COPY, offset=extent.offset - lead)
-        self._buffers.append(buffer)
-        return _in_buffer(buffer, lead, like)
+    def __init__(
+        self, like: Sequence[torch.Tensor], extents: Sequence[Extent | None], mapped_files: Collection[str]
+    ) -> None:
+        self.tensors, self._ranges = [], []
+        for tensor, extent in zip(like, extents, strict=True):
+            if extent is not None and tensor.is_contiguous() and (file := extent.open()):
+                self.tensors.append(shaped_like(file.mapped(extent.offset, tensor.nbytes), tensor))
+                self._ranges.append((file, extent.offset, tensor.nbytes))
+            else:
+                self.tensors.append(tensor.detach() if tensor.is_cpu else torch.empty_like(tensor, device="meta"))
+        self.files = {file for file, _, _ in self._ranges} | set(filter(None, map(OpenFile.at, mapped_files)))
 
-    def before_use(self) -> None:
-        for extent in {extent.path: extent for extent in self._extents}.values():
-            if not extent.is_current():
-                raise InputError(
-                    f"{extent.path} changed, and weights are read from it as they run. Load the model again."
-                )
+    def fill(self, tensors: Sequence[torch.Tensor]) -> None:
+        for index, source in enumerate(to_host(tensor.data) for tensor in tensors):
+            if self.tensors[index].is_meta or not _are_equal(self.tensors[index], source):
+                self.tensors[index] = source
+        self.after_use()
 
     def after_use(self) -> None:
-        for buffer in self._buffers:
-            _advise(buffer, "MADV_DONTNEED")
+        for file, offset, nbytes in self._ranges:
+            file.drop_pages(offset, nbytes)

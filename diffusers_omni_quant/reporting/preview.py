@@ -14,12 +14,10 @@ import torch
 from ..families import family_of_tensors
 from ..formats import FORMATS
 from ..fusion import fuse_blocks
-from ..hosts.diffusers.pipelines import component_places, foresee, layouts_of, pipeline_name
+from ..hosts.diffusers.pipelines import component_places, footprints_of, foresee, pipeline_name
 from ..loading.opening import open_file
 from ..pipeline.components import assign, is_ours, model_classes, plan_loads
-from ..placement.budget import streamed_in, typical_turns
-from ..placement.card import Limits, take_limits
-from ..placement.layout import Layout
+from ..placement import Footprint, Limits, streamed_in, take_limits, typical_turns
 from ..planning.configs import GGUF_SUFFIX, suffix_of
 from ..planning.spec import as_config
 from ..weights import sources
@@ -54,7 +52,7 @@ def describe_file(reference: str | os.PathLike[str]) -> dict[str, Any]:
 @dataclass
 class Preview:
     report: Report
-    layouts: dict[str, Layout]
+    footprints: dict[str, Footprint]
 
 
 def foresee_pipeline(
@@ -70,17 +68,17 @@ def foresee_pipeline(
     )
     loads, skipped = plan_loads(settings, configs, classes, places, pipeline, lambda: limits or take_limits(None))
     foreseen, reports = foresee(loads, classes, places), {}
-    layouts = layouts_of(foreseen, loads)
-    turns = typical_turns(layouts, limits.gpu) if limits and limits.gpu else None
+    footprints = footprints_of(foreseen, loads)
+    turns = typical_turns(footprints, limits.gpu) if limits and limits.gpu else None
     for name, (blueprint, config) in foreseen.items():
         if config is not None and config.fused:
             fuse_blocks(blueprint.model, config.attention)
         with blueprint.tied() as empty:
             described = describe(empty, config, work_device())
         note = f"it has nothing to quantize: {skipped[name]}" if name in skipped else ""
-        streamed = min(streamed_in(turns, layouts, name), described.bytes) if turns else 0
+        streamed = min(streamed_in(turns, footprints, name), described.bytes) if turns else 0
         reports[name] = replace(described, note=note, streamed_bytes=streamed)
-    return Preview(Report(reports), layouts)
+    return Preview(Report(reports), footprints)
 
 
 def preview(model: str | os.PathLike[str], spec: Any = None, dtype: torch.dtype = torch.bfloat16) -> Report:

@@ -17,7 +17,7 @@ from ..fusion.attention import attention_note
 from ..hosts.models import config_of, is_pipeline, models_of, offload_groups
 from ..layers import PackedWeight, QuantizedLinear
 from ..layers.joined import JoinedLinear
-from ..placement.fitting import device_of, placed, streamed_bytes
+from ..placement import device_of, note_of, streamed_bytes
 from ..planning.plan import Plan
 from ..planning.risks import other_weights
 from ..products import DENSE, PRODUCTS
@@ -154,10 +154,9 @@ def describe(model: nn.Module, config: Any, device: torch.device) -> ComponentRe
 
     total = sum(layer.bytes for layer in layers) + size([*model.parameters(), *model.buffers()])
     method = None if config is None else str(getattr(config.quant_method, "value", config.quant_method))
-    state = placed(model)
-    remarks = (vars(model).get("_omni_quant_note"), state.turns.notes.get(state.name) if state else None)
+    remarks = (vars(model).get("_omni_quant_note"), note_of(model))
     note = "; ".join(filter(None, remarks))
-    streamed = min(streamed_bytes(state), total) if state else 0
+    streamed = min(streamed_bytes(model), total)
     return ComponentReport(type(model).__name__, method, str(device), total, layers, blocks, note, streamed)
 
 

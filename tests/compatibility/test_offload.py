@@ -25,26 +25,6 @@ def test_two_calls_in_a_row_agree(subject, mode, tmp_path):
         assert bytes_on_gpu(subject.model) == 0
 
 
-@pytest.mark.gpu
-def test_streamed_offload_pins_the_layers_outside_blocks_and_copies_them_once(make_subject, tmp_path):
-    subject = make_subject("flux2", "gguf")
-    offload(subject.model, "block_stream", subject.device, tmp_path)
-    plain, weight = subject.check(), subject.model.proj_out.weight
-    address = weight.data_ptr()
-    subject.run()
-    assert weight.is_pinned() and weight.data_ptr() == address
-
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:
-        subject.run()
-    copied = [event.input_shapes[0] for event in profile.events() if event.name == "aten::_to_copy"]
-    alike = [parameter for parameter in subject.model.parameters() if parameter.shape == weight.shape]
-    assert copied.count(list(weight.shape)) == len(alike)
-
-    for model in subject.both:
-        model.proj_out.weight.data = -model.proj_out.weight.data
-    subject.check(unlike=plain)
-
-
 @pytest.mark.parametrize("mode", MODES)
 def test_fused_and_live_adapters_are_offloaded_too(make_subject, mode, tmp_path):
     subject = make_subject("flux2", "gguf")

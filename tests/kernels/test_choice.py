@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from diffusers_omni_quant import miniature
-from diffusers_omni_quant.placement.card import Limits
+from diffusers_omni_quant.placement import Limits
 from diffusers_omni_quant.reporting.preview import foresee_pipeline
 
 

@@ -55,13 +55,12 @@ def test_inspect_gives_the_loaded_sizes(name, dtype, spec, saved_pipeline, tmp_p
 
 MISSING_NAMES = """
 import sys, warnings, diffusers, torch, transformers
-from diffusers.hooks import group_offloading
 from diffusers.models import attention_dispatch
 from diffusers.pipelines import pipeline_utils
 from transformers import conversion_mapping, modeling_utils
 diffusers.Flux2Pipeline, diffusers.Flux2Transformer2DModel, transformers.Mistral3ForConditionalGeneration
 saving = diffusers.ModelMixin.save_pretrained
-del group_offloading._apply_lazy_group_offloading_hook, conversion_mapping.get_model_conversion_mapping
+del conversion_mapping.get_model_conversion_mapping
 del diffusers.ModelMixin.enable_parallelism
 kept = attention_dispatch.dispatch_attention_fn
 del attention_dispatch.dispatch_attention_fn
@@ -79,7 +78,7 @@ print(*sorted(str(w.message).split(" has no ")[1].split(",")[0] for w in caught 
 @pytest.mark.slow
 def test_the_import_patches_only_loading_and_a_missing_name_warns_once(checkpoint):
     done = subprocess.run([sys.executable, "-c", MISSING_NAMES, checkpoint("qwen3")[1]], capture_output=True, text=True)
-    missing = "_apply_lazy_group_offloading_hook dispatch_attention_fn enable_parallelism get_model_conversion_mapping"
+    missing = "dispatch_attention_fn enable_parallelism get_model_conversion_mapping"
     assert done.stdout.strip() == missing, done.stderr
 
 

@@ -7,7 +7,7 @@ import torch
 from diffusers_omni_quant import miniature, pipeline_config, report
 from diffusers_omni_quant.hosts.models import models_of
 from diffusers_omni_quant.placement.budget import least_room
-from diffusers_omni_quant.placement.homes import layout_of
+from diffusers_omni_quant.placement.footprint import footprint_of
 
 
 def load(spec="int8", folder=miniature.PATH, **options):
@@ -30,8 +30,8 @@ def _loaded(spec, folder, **options):
 
 def tight(pipeline):
     """Limits under which every model has to stream nearly all that it can."""
-    layouts = {name: layout_of(name, model) for name, model in models_of(pipeline).items()}
-    return {0: max(least_room(layouts, name) + layouts[name].reserve for name in layouts)}
+    footprints = {name: footprint_of(name, model) for name, model in models_of(pipeline).items()}
+    return {0: max(least_room(footprints, name) + footprints[name].activations for name in footprints)}
 
 
 def streamed(pipeline, name="transformer"):

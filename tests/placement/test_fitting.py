@@ -11,9 +11,10 @@ import pytest
 import torch
 
 from diffusers_omni_quant import GGUFConfig, export_gguf, fit, miniature, pipeline_config, report
-from diffusers_omni_quant.placement.budget import Home, assign_homes
-from diffusers_omni_quant.placement.card import Limits, take_limits
-from diffusers_omni_quant.placement.fitting import placed
+from diffusers_omni_quant.hosts.models import models_of
+from diffusers_omni_quant.placement import Home, Limits, assign_homes, take_limits
+from diffusers_omni_quant.placement.limits import tensors_of
+from diffusers_omni_quant.placement.members import member_of
 from diffusers_omni_quant.reporting.preview import foresee_pipeline
 from tests.compatibility.subjects import draw, lora_weights, prefixed
 from tests.support.pipelines import build_pipeline, picture
@@ -57,11 +58,11 @@ def test_other_pipeline_classes(card, device, tmp_path, name):
     assert card.peak <= tight(resident)[0] and hooks(pipeline)
 
 
-def test_what_fits_is_resident_with_no_hook(card, device):
+def test_what_fits_is_resident_and_never_moves(card, device):
     pipeline = load(device_map="auto")
     before = card.uploaded
     assert_same(load().to(device), pipeline)
-    assert not hooks(pipeline) and not card.pinned and card.uploaded == before and not streamed(pipeline)
+    assert not card.pinned and card.uploaded == before and not streamed(pipeline)
 
 
 def test_without_cuda_it_is_a_plain_move(monkeypatch, device):
@@ -77,21 +78,27 @@ def test_a_second_fit_takes_the_new_budget(card, pair):
         fit(pipeline, {0: limit})
         card.peak = 0
         assert_same(resident, pipeline)
-        assert card.allocated() <= limit and bool(hooks(pipeline)) == (limit < 2**33)
+        assert card.peak <= limit and bool(streamed(pipeline)) == (limit < 2**33)
+
+
+def loaded_in_one_allocation(card):
+    pipeline = load()
+    for tensor in tensors_of(models_of(pipeline).values()):
+        tensor.data = card.into_gaps(tensor.data)
+    card.join_allocations()
+    return pipeline
 
 
 def test_weights_that_stay_do_not_hold_the_memory_of_those_that_left(card, device):
-    resident, pipeline = load().to(device), load(device_map="auto")
-    card.join_allocations()
+    resident, pipeline = load().to(device), loaded_in_one_allocation(card)
     fit(pipeline, {0: tight(resident)[0] + card.allocated() // 2})
-    assert card.allocated() and card.pinned and not card.stranded()
+    assert card.allocated() and card.pinned and not card.fragmented()
     assert_same(resident, pipeline)
 
 
 def test_memory_that_another_tensor_holds_is_warned_of(card, device):
-    resident, pipeline = load().to(device), load(device_map="auto")
     other = card.empty_like(torch.empty(1))
-    card.join_allocations()
+    resident, pipeline = load().to(device), loaded_in_one_allocation(card)
     with pytest.warns(UserWarning, match="keeps it around other tensors"):
         fit(pipeline, {0: tight(resident)[0] + card.allocated() // 2})
     assert card.holds(other)
@@ -124,8 +131,8 @@ def test_fusing_into_dense_weights_reaches_both_copies(device):
     for each in (resident, pipeline):
         each.fuse_lora()
         each.unload_lora_weights()
-    for _ in range(2):  # A streamed weight takes its adapter on the host, which may round differently.
-        torch.testing.assert_close(fused := draw(pipeline), draw(resident), atol=2e-3, rtol=0)
+    for _ in range(2):
+        fused = assert_same(resident, pipeline)
     assert (fused - plain).abs().max() > 0.02
 
 
@@ -262,7 +269,7 @@ def test_the_vae_is_tiled_only_where_it_has_to_be(card, device):
 def test_too_little_host_memory_is_named_before_any_read_and_a_folder_helps(device, tmp_path, monkeypatch):
     resident = load().to(device)
     limits = tight(resident) | {"cpu": 0}
-    with monkeypatch.context() as patch, pytest.raises(ValueError, match=r"host memory.*offload_folder"):
+    with monkeypatch.context() as patch, pytest.raises(ValueError, match=r"CPU memory.*offload_folder"):
         patch.setattr("diffusers_omni_quant.hosts.diffusers.pipelines._load_component", None)
         load(device_map="auto", max_memory=limits)
     assert_same(resident, load(device_map="auto", max_memory=limits, offload_folder=tmp_path / "new"))
@@ -278,7 +285,7 @@ def test_mapped_weights_do_not_count_twice_as_free_host_memory(tmp_path):
 
 @pytest.mark.gpu
 def test_a_second_fit_does_not_take_pinned_weights_for_a_file_s(pair):
-    with pytest.raises(ValueError, match=r"host memory.*offload_folder"):
+    with pytest.raises(ValueError, match=r"CPU memory.*offload_folder"):
         fit(pair[1], tight(pair[0]) | {"cpu": 0})
     assert_same(*pair)
 
@@ -287,8 +294,8 @@ def test_weights_are_read_from_their_file_until_it_changes(card, device, tmp_pat
     export_gguf(miniature.PATH, path := tmp_path / "model.gguf", quant_type="Q4_K")
     spec = {"transformer": GGUFConfig(path)}
     resident = load(spec).to(device)
-    layouts = foresee_pipeline(miniature.PATH, spec, torch.float32).layouts
-    host = sum(part.size - part.in_file for layout in layouts.values() for part in layout.parts)
+    footprints = foresee_pipeline(miniature.PATH, spec, torch.float32).footprints
+    host = sum(part.size - part.in_file for footprint in footprints.values() for part in footprint.parts)
     pipeline = load(spec, device_map="auto", max_memory=tight(resident) | {"cpu": host})
     assert_same(resident, pipeline)
     path.write_bytes(b"other")
@@ -299,13 +306,13 @@ def test_weights_are_read_from_their_file_until_it_changes(card, device, tmp_pat
 @pytest.mark.parametrize("spec", ["int8", "Q4_K"])
 def test_a_preview_agrees_with_the_load(spec):
     limit = tight(load(spec))[0] * 2
-    layouts = foresee_pipeline(miniature.PATH, spec, torch.float32).layouts
-    staying = {(p.model, p.path) for p, home in assign_homes(layouts, limit, 2**40, False).items() if home is Home.GPU}
+    footprints = foresee_pipeline(miniature.PATH, spec, torch.float32).footprints
+    homes = assign_homes(footprints, limit, 2**40, False)
     pipeline = load(spec, device_map="auto", max_memory={0: limit})
-    turns = placed(pipeline.transformer).turns
-    assert staying == {key for key, unit in turns.homes.units.items() if unit.copy is None}
-    for name, layout in layouts.items():
-        assert [part.size for part in layout.parts] == [part.size for part in turns.layouts[name].parts]
+    for name, footprint in footprints.items():
+        parts = member_of(getattr(pipeline, name)).parts.values()
+        foreseen = [(part.size, homes[part] is Home.GPU) for part in footprint.parts]
+        assert foreseen == [(part.size, part.copy is None) for part in parts]
 
 
 def test_auto_steps_down_until_the_machine_holds_it(caplog):

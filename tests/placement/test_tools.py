@@ -33,7 +33,7 @@ def test_calibration_streams_and_gives_the_resident_bytes(card, monkeypatch):
 def test_calibration_keeps_host_memory_for_its_results_and_moments(monkeypatch):
     free, allowed, pipeline = 2**30, [], load(None)
     weights = sum(tensor.nbytes for model in models_of(pipeline).values() for tensor in model.state_dict().values())
-    monkeypatch.setattr("diffusers_omni_quant.placement.card._PROCESS_MARGIN", 0)
+    monkeypatch.setattr("diffusers_omni_quant.placement.system.PROCESS_MARGIN", 0)
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=free))
     monkeypatch.setattr(
         "diffusers_omni_quant.calibration.pipeline.fit", lambda *call: allowed.append(fit(*call) and call[1])

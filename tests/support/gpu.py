@@ -8,8 +8,13 @@ from unittest import mock
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from diffusers_omni_quant.placement import activations, layout
+from diffusers_omni_quant.placement import activations, footprint
 from diffusers_omni_quant.placement.card import Card
+from diffusers_omni_quant.placement.copies import aligned
+
+
+def _storage(tensor):
+    return StorageWeakRef(tensor.untyped_storage())
 
 
 class CountingCard(Card):
@@ -18,7 +23,8 @@ class CountingCard(Card):
     def __init__(self):
         if torch.cuda.is_available():
             super().__init__(0)
-        self.free, self.cap, self.peak, self.uploaded, self.pinned = 2**34, None, 0, 0, set()
+        self.total = self.free = 2**34
+        self.is_unified, self.cap, self.peak, self.uploaded, self.pinned = False, None, 0, 0, set()
         self._storages, self._lock = {}, threading.RLock()
         self._segment = {}
 
@@ -32,7 +38,7 @@ class CountingCard(Card):
         self.allocated()
         self._segment = dict(self._storages)
 
-    def stranded(self):
+    def fragmented(self):
         freed = [size for ref, size in self._segment.items() if ref.expired()]
         return sum(freed) if len(freed) < len(self._segment) else 0
 
@@ -48,73 +54,124 @@ class CountingCard(Card):
             self.cap = before
 
     def demand(self, size):
-        self.peak = max(self.peak, self.allocated())
-        if self.cap is not None and self.allocated() + size > self.cap:
+        allocated = self.allocated()
+        if allocated + size > min(self.free, self.free if self.cap is None else self.cap):
             raise torch.OutOfMemoryError("simulated")
+        self.peak = max(self.peak, allocated)
 
     def empty_like(self, tensor):
-        return self._counted(self._allocate(tensor))
+        return self._counted(super().empty_like(tensor))
 
     def into_gaps(self, tensor):
         return self._counted(tensor.to(self.device, copy=True))
 
     def _counted(self, made):
         with self._lock:
-            self._storages[StorageWeakRef(made.untyped_storage())] = made.nbytes
+            self._storages[_storage(made)] = aligned(made.nbytes)
         self.demand(0)
         return made
 
     def upload(self, pairs):
         pairs = list(pairs)
-        self.uploaded += sum(target.nbytes for target, _ in pairs)
-        return self._upload(pairs)
+        with self._lock:
+            self.uploaded += sum(target.nbytes for target, _ in pairs)
+            return super().upload(pairs)
 
     def pin(self, memory):
-        self.pinned.add(memory.data_ptr())
-        return super().pin(memory) if torch.cuda.is_available() else True
+        if is_pinned := super().pin(memory):
+            self.pinned.add(memory.data_ptr())
+        return is_pinned
 
     def unpin(self, memory):
         self.pinned.discard(memory.data_ptr())
-        if torch.cuda.is_available():
-            super().unpin(memory)
+        super().unpin(memory)
 
-    _allocate, _upload = Card.empty_like, Card.upload
+
+class _Streams:
+    """Stands for both streams. Each lags as far behind as CUDA would let it.
+
+    A copy spoils its target at once, and arrives only when it is waited for, so a race changes the output.
+    Compute does run at once, but counts as still reading what it has waited for, until something waits for it in turn.
+    """
+
+    def __init__(self):
+        self.copies, self.being_read, self.kept, self._lock = deque(), [], set(), threading.RLock()
+
+    def copy(self, pairs):
+        with self._lock:
+            queued = [(_storage(target), _span(target), _address(target), source) for target, source in pairs]
+            for storage, (start, end), _, _ in queued:
+                is_read = any(each == storage and a < end and start < b for each, (a, b) in self.being_read)
+                assert not is_read, "a copy overwrites weights that queued kernels still read"
+            for target, _ in pairs:
+                target.fill_(1)
+            self.copies.append((queued, [(storage, span) for storage, span, _, _ in queued]))
+
+    def record_event(self):
+        return self.copies[-1]
+
+    def wait_event(self, event):
+        with self._lock:
+            while any(each is event for each in self.copies):
+                queued, _ = self.copies.popleft()
+                for reference, _, (dtype, *place), source in queued:
+                    if (storage := torch.UntypedStorage._new_with_weak_ptr(reference.cdata)) is not None:
+                        torch.empty(0, dtype=dtype).set_(storage, *place).copy_(source)
+                queued.clear()
+            self.being_read += event[1]
+
+    def wait_stream(self, compute):
+        with self._lock:
+            self.being_read = []
+
+    def check_frees(self):
+        with self._lock:
+            is_early = any(storage.expired() and storage not in self.kept for storage, _ in self.being_read)
+        assert not is_early, "weights are freed that queued kernels still read"
+
+    def synchronize(self):
+        """Finishing nothing is the harder case, and lets no test rest on a pause that happens to come."""
 
 
 class SimulatedCard(CountingCard):
-    """An upload spoils its target at once and arrives only when it is waited for, so any race changes the output."""
-
     device = torch.device("cpu")
 
     def __init__(self):
         super().__init__()
-        self._queue = deque()
+        self._copy_stream = _Streams()
+
+    @property
+    def _compute_stream(self):
+        return self._copy_stream
 
     def holds(self, tensor):
-        return StorageWeakRef(tensor.untyped_storage()) in self._storages
-
-    def _allocate(self, tensor):
-        return torch.empty_like(tensor, device="cpu")
-
-    def _upload(self, pairs):
-        with self._lock:
-            for target, _ in pairs:
-                target.fill_(1)
-            self._queue.append([(StorageWeakRef(t.untyped_storage()), _address(t), s) for t, s in pairs])
-            return self._queue[-1]
-
-    def wait(self, upload):
-        with self._lock:
-            while any(each is upload for each in self._queue):
-                for reference, (dtype, *place), source in (copies := self._queue.popleft()):
-                    if (storage := torch.UntypedStorage._new_with_weak_ptr(reference.cdata)) is not None:
-                        torch.empty(0, dtype=dtype).set_(storage, *place).copy_(source)
-                copies.clear()
+        return type(tensor) in (torch.Tensor, torch.nn.Parameter) and _storage(tensor) in self._storages
 
     def release_cache(self):
-        pass
+        self._copy_stream.check_frees()
 
     release_workspaces = release_cache
+
+    def _allocate(self, like):
+        self._copy_stream.check_frees()
+        return torch.empty_like(like, device="cpu")
+
+    def _keep_for_compute(self, tensor):
+        self._copy_stream.kept.add(_storage(tensor))
+
+    def _copy(self, pairs):
+        self._copy_stream.copy(pairs)
+
+    def _register(self, memory):
+        return True
+
+    def _unregister(self, memory):
+        pass
+
+
+def _span(tensor):
+    start = tensor.storage_offset() * tensor.element_size()
+    return start, start + tensor.nbytes
 
 
 def _address(tensor):
@@ -127,7 +184,7 @@ def simulated_gpu():
     card = CountingCard() if torch.cuda.is_available() else SimulatedCard()
     with (
         mock.patch("diffusers_omni_quant.placement.card.find_card", lambda index: card),
-        mock.patch.object(layout, "LARGE_LAYER", 2**16),
+        mock.patch.object(footprint, "LARGE_LAYER", 2**16),
         mock.patch.multiple(activations, PICTURE_TOKENS=16, VIDEO_TOKENS=16, PROMPT_TOKENS=16, PIXELS=256),
     ):
         yield card

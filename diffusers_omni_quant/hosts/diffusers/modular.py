@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from ...pipeline.components import Place, assign, explain_dense, is_ours, plan_loads
-from ...placement.card import take_limits
+from ...placement import take_limits
 from ...planning.configs import BaseConfig
 from ...planning.spec import pipeline_config
 from ..building import requesting

@@ -20,9 +20,7 @@ from ...loading.load import Load
 from ...loading.opening import hub_arguments, hub_options
 from ...pipeline import placing
 from ...pipeline.components import Place, as_saved, assign, explain_dense, is_ours, model_classes, plan_loads
-from ...placement.fitting import is_movable, limits_for
-from ...placement.homes import Homes, layout_of
-from ...placement.layout import Layout
+from ...placement import Footprint, Placement, Settings, footprint_of, is_movable, limits_for
 from ...planning.blueprint import Blueprint
 from ...planning.configs import BaseConfig
 from ...planning.patterns import suggest
@@ -54,13 +52,13 @@ def foresee(
     }
 
 
-def layouts_of(foreseen: Mapping[str, tuple[Blueprint, Any]], loads: Collection[str]) -> dict[str, Layout]:
+def footprints_of(foreseen: Mapping[str, tuple[Blueprint, Any]], loads: Collection[str]) -> dict[str, Footprint]:
     """What is loaded as it was saved is mapped from its files."""
-    layouts = {}
+    footprints = {}
     for name, (blueprint, _) in foreseen.items():
         with blueprint.tied() as model:
-            layouts[name] = layout_of(name, model, will_be_mapped=name not in loads)
-    return layouts
+            footprints[name] = footprint_of(name, model, will_be_mapped=name not in loads)
+    return footprints
 
 
 def _checked_device_map(device_map: Any, models: Collection[str]) -> Any:
@@ -77,14 +75,14 @@ def _checked_device_map(device_map: Any, models: Collection[str]) -> Any:
 
 
 def _load_component(
-    name: str, model_class: Any, place: Place, planned: Load | None, homes: Homes | None, device: Any
+    name: str, model_class: Any, place: Place, planned: Load | None, placement: Placement | None, device: Any
 ) -> Any:
     options = place.kwargs | {"device_map": device} | ({"quantization_config": planned.config} if planned else {})
     model_class = type(planned.blueprint.model) if planned else model_class
-    with requesting(load=planned, watch=homes and functools.partial(homes.while_loading, name)):
+    with requesting(load=planned, watch=placement and functools.partial(placement.while_loading, name)):
         model = model_class.from_pretrained(place.location, **options)
-    if homes is not None and is_movable(model):
-        homes.settle({name: model})
+    if placement is not None and is_movable(model):
+        placement.add(name, model)
     return model
 
 
@@ -105,16 +103,16 @@ def load(original: Callable[..., Any], pipeline_class: Any, location: Any, setti
     places = {n: place for n, place in every_place.items() if not (n in kwargs or n in foreign or is_theirs)}
     loads, skipped = plan_loads(settings, configs, classes, places, pipeline_name(pipeline_class, index), limits)
 
-    homes = None
+    placement = None
     if device_map == "auto" and limits().card is not None and not is_theirs:
-        layouts = layouts_of(foresee(loads, classes, places), loads)
-        layouts |= {name: layout_of(name, model) for name, model in passed.items() if is_movable(model)}
-        homes = Homes(layouts, limits(), kwargs.get("offload_folder"))
+        footprints = footprints_of(foresee(loads, classes, places), loads)
+        footprints |= {name: footprint_of(name, model) for name, model in passed.items() if is_movable(model)}
+        placement = Placement(footprints, Settings(max_memory, kwargs.get("offload_folder")), limits())
     # "balanced" is planned by diffusers on the models that it is given, and so on their quantized sizes.
     target = device_map if isinstance(device_map, str) and device_map not in ("balanced", "auto") else None
     loaded = {
-        name: _load_component(name, classes[name], places[name], loads.get(name), homes, target)
-        for name in (loads if homes is None else places)
+        name: _load_component(name, classes[name], places[name], loads.get(name), placement, target)
+        for name in (loads if placement is None else places)
     }
     # diffusers would find the variant nowhere, and raise.
     if not any(place.kwargs["variant"] for name, place in every_place.items() if name not in loaded):
@@ -138,9 +136,7 @@ def load(original: Callable[..., Any], pipeline_class: Any, location: Any, setti
         pipeline.quantization_config = settings
 
     if device_map == "auto":
-        # Models that were not foreseen change the plan.
-        is_foreseen = homes is not None and {*loaded, *passed} == models_of(pipeline).keys()
-        placing.finish(pipeline, max_memory, kwargs.get("offload_folder"), homes if is_foreseen else None)
+        placing.finish(pipeline, Settings(max_memory, kwargs.get("offload_folder")), placement)
     elif isinstance(device_map, Mapping):
         pipeline.hf_device_map = {name: device_map.get(name, "cpu") for name in classes}
         _place(pipeline, pipeline.hf_device_map)

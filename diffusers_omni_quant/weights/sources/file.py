@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import functools
+import mmap
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+import threading
+import warnings
+import weakref
+from collections.abc import Iterator, MutableMapping
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO, ClassVar, NamedTuple
 
 import torch
 
@@ -17,8 +22,60 @@ from .stores import Folder, Store
 _PEEK_BYTES = 2**16  # Small tensors lie side by side, and each read of a remote file is a request.
 
 
-def _identity(status: os.stat_result) -> tuple[int, ...]:
+def _identity(stream: BinaryIO) -> tuple[int, ...]:
+    """Always of an open file: on Windows, `stat` and `fstat` give different times. Renaming changes only the last."""
+    status = os.fstat(stream.fileno())
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+class OpenFile:
+    """A file that weights are read from as they run. It outlives being replaced, but not being written to."""
+
+    _known: ClassVar[MutableMapping[tuple[str, tuple[int, ...]], OpenFile]] = weakref.WeakValueDictionary()
+    _lock = threading.Lock()
+
+    def __init__(self, path: str) -> None:
+        self.path, self._stream = path, Path(path).open("rb", buffering=0)  # noqa: SIM115
+        weakref.finalize(self, self._stream.close)
+        self._identity = _identity(self._stream)
+
+    @classmethod
+    def at(cls, path: str, identity: tuple[int, ...] | None = None) -> OpenFile | None:
+        """One for all who ask, since each holds descriptors. None if the file is gone, or is not that one any more."""
+        with cls._lock:
+            known = cls._known.get((path, identity[:-1])) if identity else None
+            if known is not None and known.is_unchanged():
+                return known
+            try:
+                file = cls(path)
+            except (FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError):
+                return None
+            is_that_one = identity in (None, file._identity)
+            return cls._known.setdefault((path, file._identity[:-1]), file) if is_that_one else None
+
+    def is_unchanged(self) -> bool:
+        return _identity(self._stream)[:-1] == self._identity[:-1]
+
+    @functools.cached_property
+    def _mapping(self) -> tuple[mmap.mmap, torch.UntypedStorage]:
+        """Read-only, since Windows charges a mapping that could be written to against its commit limit."""
+        buffer = mmap.mmap(self._stream.fileno(), 0, access=mmap.ACCESS_READ)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The given buffer is not writable")
+            return buffer, torch.frombuffer(buffer, dtype=torch.uint8).untyped_storage()
+
+    def mapped(self, offset: int, nbytes: int) -> torch.Tensor:
+        """Those bytes, with a storage of their own. Writing to them would crash the process."""
+        with self._lock:
+            storage = self._mapping[1][offset : offset + nbytes]
+        return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
+
+    def drop_pages(self, offset: int, nbytes: int) -> None:
+        """They stay in the page cache, and no longer count as the process's memory."""
+        if hasattr(mmap, "MADV_DONTNEED"):
+            lead = offset % mmap.PAGESIZE
+            with suppress(OSError):
+                self._mapping[0].madvise(mmap.MADV_DONTNEED, offset - lead, lead + nbytes)
 
 
 class Extent(NamedTuple):
@@ -28,8 +85,17 @@ class Extent(NamedTuple):
     offset: int
     identity: tuple[int, ...] | None
 
+    def open(self) -> OpenFile | None:
+        """The file as it was read, if that is still to be had."""
+        return None if self.identity is None else OpenFile.at(self.path, self.identity)
+
     def is_current(self) -> bool:
-        return Path(self.path).is_file() and _identity(Path(self.path).stat()) == self.identity
+        """Whether the file at that path is still the one that was read."""
+        try:
+            with Path(self.path).open("rb") as stream:
+                return _identity(stream) == self.identity
+        except OSError:
+            return False
 
 
 class File:
@@ -70,7 +136,7 @@ class File:
     def _check_unchanged(self, stream: BinaryIO) -> None:
         if self._local is None:
             return
-        identity = _identity(os.fstat(stream.fileno()))
+        identity = _identity(stream)
         if self._identity not in (None, identity):
             raise InputError(f"{self} changed while it was in use. Load it again once nothing writes to it.")
         self._identity = identity
