@@ -1,4 +1,4 @@
-"""One file of data per model family. Every public module here that defines `FAMILY` is registered."""
+"""One file of data per model family. Every module here that defines `FAMILY`, or `FAMILIES`, is registered."""
 
 from __future__ import annotations
 
@@ -6,14 +6,14 @@ import importlib
 import pkgutil
 from collections.abc import Collection
 
-from .family import Family, Rule, unwrapped
+from .family import Family, Rule, Shapes, unwrapped
 
-__all__ = ["FAMILIES", "Family", "Rule", "family_named", "family_of_tensors", "unwrapped"]
+__all__ = ["FAMILIES", "Family", "Rule", "Shapes", "family_named", "family_of_tensors", "unwrapped"]
 
 FAMILIES: tuple[Family, ...] = tuple(
-    module.FAMILY
+    family
     for module in (importlib.import_module(f"{__name__}.{info.name}") for info in pkgutil.iter_modules(__path__))
-    if hasattr(module, "FAMILY")
+    for family in ([module.FAMILY] if hasattr(module, "FAMILY") else getattr(module, "FAMILIES", ()))
 )
 
 
@@ -24,6 +24,7 @@ def family_named(model_names: Collection[str]) -> Family | None:
 
 def family_of_tensors(names: Collection[str]) -> Family | None:
     """Files are recognised by their tensors, because several families share an architecture key and many have none."""
+    names = set(map(unwrapped, names))
     matches = [
         (len(group), family) for family in FAMILIES for group in family.markers if all(n in names for n in group)
     ]

@@ -17,15 +17,13 @@ SHARED_RULES = (
         },
         *DOUBLE,
     ),
-    # Newer ComfyUI exports say `weight` where the originals say `scale`.
     *(
         rule
-        for end in ("scale", "weight")
         for long, short in (("query", "q"), ("key", "k"))
         for rule in (
-            *rules({f"img_attn.norm.{long}_norm.{end}": f"attn.norm_{short}.weight"}, *DOUBLE),
-            *rules({f"txt_attn.norm.{long}_norm.{end}": f"attn.norm_added_{short}.weight"}, *DOUBLE),
-            *rules({f"norm.{long}_norm.{end}": f"attn.norm_{short}.weight"}, *SINGLE),
+            *rules({f"img_attn.norm.{long}_norm.scale": f"attn.norm_{short}.weight"}, *DOUBLE),
+            *rules({f"txt_attn.norm.{long}_norm.scale": f"attn.norm_added_{short}.weight"}, *DOUBLE),
+            *rules({f"norm.{long}_norm.scale": f"attn.norm_{short}.weight"}, *SINGLE),
         )
     ),
 )

@@ -23,3 +23,6 @@ SHARED_RULES = (
 
 # A model class without a head has no use for the file's.
 SURPLUS = ("lm_head", "rope_freqs")
+
+# Markers in transformers' names.
+MLP, QUERY_NORM = "layers.0.mlp.gate_proj.weight", "layers.0.self_attn.q_norm.weight"

@@ -3,6 +3,9 @@
 from ._flux import DOUBLE, SHARED_RULES, SINGLE
 from .family import Family, rules
 
+_GUIDANCE = "time_text_embed.guidance_embedder.linear_1.weight"
+_CHANNELS = {"dev": 64, "Krea-dev": 64, "Kontext-dev": 64, "Canny-dev": 128, "Depth-dev": 128, "Fill-dev": 384}
+
 FAMILY = Family(
     name="FLUX.1",
     models=("FluxTransformer2DModel",),
@@ -39,6 +42,13 @@ FAMILY = Family(
             *SINGLE,
         ),
     ),
+    bases={
+        **{
+            f"black-forest-labs/FLUX.1-{name}": {_GUIDANCE: (), "x_embedder.weight": (3072, channels)}
+            for name, channels in _CHANNELS.items()
+        },
+        "black-forest-labs/FLUX.1-schnell": {_GUIDANCE: None, "x_embedder.weight": (3072, 64)},
+    },
     sensitive=("time_text_embed", "x_embedder", "context_embedder", "norm*.linear", "^proj_out"),
     architecture="flux",
     reshaped=("x_embedder.weight",),

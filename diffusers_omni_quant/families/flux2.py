@@ -3,6 +3,9 @@
 from ._flux import DOUBLE, SHARED_RULES, SINGLE
 from .family import Family, rules
 
+_WIDTHS = {"dev": 6144, "klein-9B": 4096, "klein-base-9B": 4096, "klein-9b-kv": 4096}
+_WIDTHS |= {"klein-4B": 3072, "klein-base-4B": 3072}
+
 FAMILY = Family(
     name="FLUX.2",
     models=("Flux2Transformer2DModel",),
@@ -31,6 +34,7 @@ FAMILY = Family(
         ),
         *rules({"linear1": "attn.to_qkv_mlp_proj", "linear2": "attn.to_out"}, *SINGLE),
     ),
+    bases={f"black-forest-labs/FLUX.2-{name}": {"x_embedder.weight": (width,)} for name, width in _WIDTHS.items()},
     sensitive=("time_guidance_embed", "*_modulation*", "x_embedder", "context_embedder", "norm_out", "proj_out"),
     architecture="flux",
     widths=("x_embedder.weight", {6144: "FLUX.2-dev", 4096: "FLUX.2-klein 9B", 3072: "FLUX.2-klein 4B"}),

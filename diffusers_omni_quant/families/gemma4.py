@@ -1,12 +1,15 @@
-"""Gemma 4's dense models."""
+"""Gemma 4's dense models. The unified one is the text encoder of LTX-2.5."""
 
-from ._gemma import LINEAR_RULES, norm_rules
+from ._gemma import LINEAR_RULES, MARKERS, norm_rules
 from ._llama import LAYER, SURPLUS
 from .family import Family, rules
 
+_VISION = ("patch_ln1", "patch_dense", "patch_ln2", "pos_embedding", "pos_norm")
+
 FAMILY = Family(
     name="Gemma 4",
-    models=("gemma4", "gemma4_text"),
+    models=("gemma4", "gemma4_text", "gemma4_unified", "gemma4_unified_text"),
+    markers=((*MARKERS, "layers.0.layer_scalar"),),
     rules=(
         *LINEAR_RULES,
         *norm_rules("rows"),
@@ -26,8 +29,16 @@ FAMILY = Family(
             },
             *LAYER,
         ),
+        # Lightricks' names.
+        *rules({name: name for name in _VISION}, "vision_model.", "embed_vision."),
+        *rules(
+            {
+                "multi_modal_projector.embedding_projection": "embed_vision.multimodal_embedder.embedding_projection",
+                "audio_projector.embedding_projection": "embed_audio.embedding_projection",
+            }
+        ),
     ),
     header_architectures=("gemma4",),
-    surplus=SURPLUS,
+    surplus=(*SURPLUS, "^text_embedding_projection"),
     vision=("vision_tower", "embed_vision", "audio_tower", "embed_audio"),
 )

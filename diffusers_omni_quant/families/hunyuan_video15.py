@@ -80,6 +80,11 @@ FAMILY = Family(
         ),
         *SHARED_RULES,  # ComfyUI gives the attention FLUX's names.
     ),
+    bases={
+        f"hunyuanvideo-community/HunyuanVideo-1.5-Diffusers-{height}p_{task}": {}
+        for height in (480, 720)
+        for task in ("t2v", "i2v")
+    },
     architecture="hyvid",
     reshaped=("x_embedder.proj.weight",),
 )

@@ -1,12 +1,12 @@
 """Qwen2.5-VL, the text encoder of Qwen-Image. Its vision tower comes in a second file, the mmproj."""
 
-from ._llama import LAYER, QUERY_AND_KEY, SHARED_RULES, SURPLUS
+from ._llama import LAYER, MLP, QUERY_AND_KEY, SHARED_RULES, SURPLUS
 from .family import Family, rules
 
 FAMILY = Family(
     name="Qwen2.5-VL",
     models=("qwen2_5_vl", "qwen2_5_vl_text"),
-    markers=(("blk.0.ffn_gate.weight", "blk.0.attn_q.bias"),),
+    markers=(("blk.0.ffn_gate.weight", "blk.0.attn_q.bias"), (MLP, "layers.0.self_attn.q_proj.bias")),
     rules=(
         *SHARED_RULES,
         *rules(QUERY_AND_KEY, *LAYER),

@@ -1,12 +1,13 @@
 """Qwen3-VL. Its language model has Qwen3's tensors, and its vision tower comes in a second file, the mmproj."""
 
 from . import qwen3
-from ._llama import SURPLUS
+from ._llama import MLP, QUERY_NORM, SURPLUS
 from .family import Family, rules
 
 FAMILY = Family(
     name="Qwen3-VL",
     models=("qwen3_vl", "qwen3_vl_text"),
+    markers=((MLP, QUERY_NORM, "visual.pos_embed.weight"),),
     rules=(
         *qwen3.FAMILY.rules,
         *rules({"v.position_embd": "visual.pos_embed", "v.patch_embd.bias": "visual.patch_embed.proj.bias"}),

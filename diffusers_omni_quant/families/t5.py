@@ -5,7 +5,7 @@ from .family import Family, rules
 FAMILY = Family(
     name="T5",
     models=("t5", "umt5"),
-    markers=(("enc.blk.0.attn_rel_b.weight",),),
+    markers=(("enc.blk.0.attn_rel_b.weight",), ("encoder.block.0.layer.0.SelfAttention.q.weight",)),
     rules=(
         *rules({"token_embd": "shared", "enc.output_norm": "encoder.final_layer_norm"}),
         *rules(

@@ -26,6 +26,17 @@ _BLOCK = {
     "after_proj": "proj_out",
 }
 
+
+def _base(width: int, channels: int, *parts: str) -> dict[str, tuple[int, ...] | None]:
+    optional = {
+        "vace": "vace_patch_embedding.bias",
+        "image": "condition_embedder.image_embedder.norm1.weight",
+        "last frame": "condition_embedder.image_embedder.pos_embed",
+    }
+    sizes = {"patch_embedding.bias": (width,), "patch_embedding.weight": (width, channels)}
+    return {name: () if part in parts else None for part, name in optional.items()} | sizes
+
+
 FAMILY = Family(
     name="Wan",
     models=("WanTransformer3DModel", "WanVACETransformer3DModel"),
@@ -50,9 +61,20 @@ FAMILY = Family(
         *rules(_BLOCK, "blocks.#.", "blocks.#."),
         *rules(_BLOCK, "vace_blocks.#.", "vace_blocks.#."),
     ),
+    bases={
+        "Wan-AI/Wan2.1-T2V-1.3B-Diffusers": _base(1536, 16),
+        "Wan-AI/Wan2.1-T2V-14B-Diffusers": _base(5120, 16),
+        "Wan-AI/Wan2.1-I2V-14B-480P-Diffusers": _base(5120, 36, "image"),
+        "Wan-AI/Wan2.1-I2V-14B-720P-Diffusers": _base(5120, 36, "image"),
+        "Wan-AI/Wan2.1-FLF2V-14B-720P-diffusers": _base(5120, 36, "image", "last frame"),
+        "Wan-AI/Wan2.1-VACE-1.3B-diffusers": _base(1536, 16, "vace"),
+        "Wan-AI/Wan2.1-VACE-14B-diffusers": _base(5120, 16, "vace"),
+        "Wan-AI/Wan2.2-TI2V-5B-Diffusers": _base(3072, 48),
+        "Wan-AI/Wan2.2-T2V-A14B-Diffusers": _base(5120, 16),
+        "Wan-AI/Wan2.2-I2V-A14B-Diffusers": _base(5120, 36),
+    },
     sensitive=("condition_embedder", "proj_in", "proj_out"),
     architecture="wan",
-    surplus=("norm_added_q",),
     reshaped=("*patch_embedding.weight",),
     widths=("patch_embedding.bias", {1536: "Wan 1.3B", 3072: "Wan 2.2 TI2V 5B", 5120: "Wan 14B"}),
 )

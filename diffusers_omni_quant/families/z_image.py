@@ -27,6 +27,7 @@ FAMILY = Family(
             for rule in rules(_ATTENTION, f"{stack}.#.attention.", f"{stack}.#.attention.")
         ),
     ),
+    bases={"Tongyi-MAI/Z-Image-Turbo": {}, "Tongyi-MAI/Z-Image": {}},
     sensitive=("*_embedder", "adaLN_modulation", "all_final_layer"),
     overflows_float16=True,
     architecture="lumina2",

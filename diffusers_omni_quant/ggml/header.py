@@ -15,7 +15,7 @@ from typing import Any, BinaryIO
 import gguf
 
 from ..common.errors import InputError
-from .formats import FLOAT_TYPES, FORMATS, tensor_bytes
+from .formats import FLOAT_TYPES, FORMATS, INTEGER_TYPES, tensor_bytes
 
 MAX_HEADER_BYTES = 128 * 2**20
 MAX_TENSORS = 2**15
@@ -137,7 +137,7 @@ class _Parser:
             raise self.damaged(f"tensor {name!r} has the absurd shape {shape}")
         type_id = self.number("I")
         ggml_type = _TYPE_NAMES.get(type_id, f"number {type_id}")
-        if ggml_type not in FORMATS and ggml_type not in FLOAT_TYPES:
+        if not any(ggml_type in known for known in (FORMATS, FLOAT_TYPES, INTEGER_TYPES)):
             raise InputError(
                 f"{self.name} stores tensor {name!r} in an unknown or unsupported type, {ggml_type}. "
                 "Use another quantization of the model, such as Q4_K_M or Q8_0."

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from ..common.forwards import diffusers_hooks
+from ..common.private import private
 from ..planning.configs import BaseConfig
 
 
@@ -41,3 +42,8 @@ def offload_groups(model: nn.Module) -> list[Any]:
     """The groups of weights that diffusers' group offloading moves, if it is on."""
     hooks = (diffusers_hooks(module).get("group_offloading") for module in model.modules())
     return [hook.group for hook in hooks if hook is not None]
+
+
+def ignored_tensors(model: nn.Module) -> tuple[str, ...]:
+    """Regular expressions for what a checkpoint may hold besides the model's tensors."""
+    return tuple(private(model, "_keys_to_ignore_on_load_unexpected", "passing over a file's unused tensors") or ())

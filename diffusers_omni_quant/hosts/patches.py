@@ -21,7 +21,7 @@ from ..pipeline import placing
 from ..pipeline.components import is_ours
 from ..planning.configs import CONFIGS, BaseConfig
 from . import calls, compiling, lora, saving
-from .diffusers import flux_lora, modular, pipelines, single_file
+from .diffusers import flux_lora, modular, pipelines, pruning, single_file
 from .diffusers import models as diffusers_models
 from .diffusers.quantizer import OmniDiffusersQuantizer
 from .models import quantized_models
@@ -131,6 +131,7 @@ def install() -> None:
     modular_pipeline = private(diffusers, "ModularPipeline", "modular pipelines")
     wrap(modular_pipeline, "from_pretrained", _keep_for_load_components)
     wrap(modular_pipeline, "load_components", _load_components)
+    pruning.install()
 
 
 @functools.cache

@@ -8,7 +8,8 @@ from ..layers import packed_layers
 from ..planning.absences import lacking, trimmed
 from ..planning.blueprint import Blueprint
 from ..planning.configs import GGUF_SUFFIX, BaseConfig, GGUFConfig
-from ..planning.matching import check_settings, checked, renamed
+from ..planning.matching import check_settings, checked
+from ..planning.naming import in_model_names
 from ..planning.planner import check_config, plan_from_file, plan_online
 from ..weights.checkpoints.stored import Checkpoint, Stored
 from .applying import Supplier, apply_plan, note_origin, suppliers
@@ -32,15 +33,15 @@ class Load:
         self._from_file: dict[str, Stored] | None = None
         check_config(config, blueprint)
         absent = trimmed(blueprint, pipeline) if config.trim else {}
-        if config.source is None:
+        if (published := weights.published()) is None:
             blueprint.untie_stored(weights.tensor_names() if blueprint.ties else ())
             self.plan = plan_online(config, blueprint, absent)
         else:
-            file = renamed(weights.checkpoint, blueprint)
-            absent = lacking(blueprint, file.tensors, config.file_name()) | absent
+            file = in_model_names(published, blueprint)
+            absent = lacking(blueprint, file.tensors, config.file_name() if config.source else file.name) | absent
             blueprint.untie_stored(file.tensors)
             self._from_file = checked(file, blueprint, absent, allow_surplus=False)
-            check_settings(weights.checkpoint, blueprint)
+            check_settings(published, blueprint)
             formats = {stored.format for stored in self._from_file.values() if stored.packed}
             config = config.for_formats(formats)
             if formats or not _quantizes(config, file.name):

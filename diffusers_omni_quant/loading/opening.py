@@ -3,26 +3,17 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from ..common.errors import InputError
 from ..families import Family
 from ..planning.configs import GGUF_SUFFIX, BaseConfig
 from ..weights import sources
-from ..weights.checkpoints.files import (
-    encoders_in,
-    model_prefix,
-    open_gguf,
-    open_safetensors,
-    open_shards,
-    under,
-    without_prefix,
-)
-from ..weights.checkpoints.published import published_tensors
-from ..weights.checkpoints.stored import Checkpoint, Stored
-
-Likeness = Callable[[Mapping[str, Stored]], int]
+from ..weights.checkpoints.files import open_gguf, open_published, open_safetensors, open_shards
+from ..weights.checkpoints.identifying import main_part
+from ..weights.checkpoints.published import has_scales, model_in
+from ..weights.checkpoints.stored import Checkpoint
 
 _HUB_OPTIONS = ("token", "cache_dir", "local_files_only", "force_download")
 
@@ -47,33 +38,25 @@ def refuse_if_quantized(existing: Any, location: Any) -> None:
         )
 
 
-def open_file(files: list[sources.File], suffix: str, likeness: Likeness | None = None) -> Checkpoint:
-    """A published file, by its header. One on the Hub is not downloaded yet.
-
-    Of an all-in-one file it gives the diffusion model or, with `likeness`, the text encoder that scores highest.
-    """
-    if suffix == GGUF_SUFFIX:
-        return open_gguf(files)
-    checkpoint = open_safetensors(files[0])
-    tensors = checkpoint.tensors
-    prefix = model_prefix(tensors)
-    if likeness is not None and (encoders := encoders_in(tensors)):
-        prefix = max(encoders, key=lambda each: likeness(without_prefix(each, tensors)))
-    own = published_tensors(under(prefix, tensors), checkpoint.metadata, checkpoint.name, files[0])
-    checkpoint.tensors = without_prefix(prefix, own)
-    return checkpoint
+def _open_whole(files: list[sources.File], suffix: str) -> Checkpoint:
+    return open_gguf(files) if suffix == GGUF_SUFFIX else open_published(files)
 
 
-def _open_named(
-    config: BaseConfig, family: Family, options: sources.HubOptions, likeness: Likeness | None
-) -> Checkpoint:
+def open_file(files: list[sources.File], suffix: str) -> Checkpoint:
+    """The main model of a published file and its family, by the header. One on the Hub is not downloaded yet."""
+    whole = _open_whole(files, suffix)
+    prefix, whole.family = main_part(whole)
+    return model_in(whole, prefix)
+
+
+def _open_named(config: BaseConfig, family: Family, options: sources.HubOptions) -> Checkpoint:
     """The base repository's revision does not apply to a named file."""
     assert config.source is not None
     mmproj = getattr(config, "mmproj", None)
     if mmproj is not None and not family.has_mmproj:
         raise InputError(f"mmproj names {mmproj}, but a {family.name} model takes no mmproj file.")
     files = sources.locate(config.source, config.suffix, options)
-    checkpoint, projector = open_file(files, config.suffix, likeness), None
+    checkpoint, projector = _open_whole(files, config.suffix), None
     if mmproj is not None:
         projector = sources.locate(mmproj, GGUF_SUFFIX, options, mmproj=True)
     elif family.has_mmproj and config.suffix == GGUF_SUFFIX and not config.trim:
@@ -98,9 +81,7 @@ class Weights:
         location: Any,
         names: sources.WeightNames,
         kwargs: Mapping[str, Any],
-        likeness: Likeness | None = None,
     ) -> None:
-        self._likeness = likeness
         self._named = None if config is None or config.source is None else config
         self._family, self._location, self._names, self._kwargs = family, location, names, dict(kwargs)
 
@@ -112,8 +93,16 @@ class Weights:
     @functools.cached_property
     def checkpoint(self) -> Checkpoint:
         if self._named is not None:
-            return _open_named(self._named, self._family, hub_options(self._kwargs), self._likeness)
+            return _open_named(self._named, self._family, hub_options(self._kwargs))
         return open_shards(self._own.files())
+
+    def published(self) -> Checkpoint | None:
+        """The named file, or else the model's own checkpoint if that was published with its weights scaled."""
+        if self._named is None and "checkpoint" not in vars(self):
+            if not has_scales(self.tensor_names()) or self._own.files()[0].suffix != ".safetensors":
+                return None
+            self.checkpoint = open_published(self._own.files())
+        return self.checkpoint if self._named is not None or has_scales(self.checkpoint.tensors) else None
 
     def tensor_names(self) -> Collection[str]:
         """Those of the model's own checkpoint, as far as they show without a download."""

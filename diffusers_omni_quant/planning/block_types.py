@@ -8,9 +8,9 @@ from .patterns import matches_any
 # The layers to which mixed recipes such as Q4_K_M give more bits. They go by published names, so that the parts
 # of a fused qkv get one type and can be exported.
 _ROLES = {
-    "value": ("to_v", "add_v_proj", "v_proj", "SelfAttention.v", "*_attn.v"),
-    "qkv": ("qkv", "to_qkv"),
-    "down": ("down_proj", "wo", "w2", "net.2", "ffn.2"),
+    "value": ("to_v", "add_v_proj", "v_proj", "SelfAttention.v", "*_attn.v", "attn.wv"),
+    "qkv": ("qkv", "to_qkv", "qkv_proj"),
+    "down": ("down_proj", "DenseReluDense.wo", "w2", "net.2", "ffn.2", "^blocks.*.mlp.fc2"),
 }
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 
@@ -37,7 +38,9 @@ class Blueprint:
     header_settings: Mapping[str, float] = field(default_factory=dict)
     """What a GGUF file of this model says in its header, by key."""
     converter: Callable[[dict[str, torch.Tensor]], Mapping[str, torch.Tensor]] | None = None
-    """The host's conversion of original names, for a family with no rules."""
+    """The host's conversion of original names."""
+    ignored: tuple[str, ...] = ()
+    """The host's regular expressions for tensors that a checkpoint may have and the model does not need."""
     with_own_names: Callable[[Checkpoint], Checkpoint] = lambda checkpoint: checkpoint
     """The host's renaming of a checkpoint that an older release of it saved."""
 
@@ -45,6 +48,8 @@ class Blueprint:
         modules = dict(self.model.named_modules())
         self.name = type(self.model).__name__
         self.shapes = {name: tuple(tensor.shape) for name, tensor in self.model.state_dict().items()}
+        computed = (name for name, _ in self.model.named_buffers() if name not in self.shapes)
+        self.ignored += tuple({rf"(^|\.){re.escape('.'.join(name.split('.')[-2:]))}$" for name in computed})
         self.layers = {name: layer for name, layer in modules.items() if isinstance(layer, nn.Linear | nn.Embedding)}
         self._modules = {unwrapped(name): name for name in modules}
         stack = self.find("layers") if self.find("embed_tokens") else None

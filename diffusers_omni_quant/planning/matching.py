@@ -3,65 +3,22 @@
 from __future__ import annotations
 
 import math
+import re
 import warnings
 from collections.abc import Collection, Mapping
 
 from ..common.errors import InputError, printable
-from ..families import Family, family_of_tensors, unwrapped
-from ..weights.checkpoints.converters import convert
-from ..weights.checkpoints.renaming import file_groups, to_model_names
+from ..families import Family, unwrapped
 from ..weights.checkpoints.stored import Checkpoint, Stored
 from .blueprint import Blueprint
 from .patterns import abridged, matches_any
 
+_INDEX = re.compile(r"\.\d+\.")
 _REMEDY = "Use the file that was made for this model, or the base repository that the file was made from."
 
 
 def inside(name: str, modules: Collection[str]) -> bool:
     return any(name == module or name.startswith(module + ".") for module in modules)
-
-
-def renamed(file: Checkpoint, blueprint: Blueprint) -> Checkpoint:
-    """A published file's tensors under the model's names, less those that no model has use for."""
-    family, model_name = blueprint.family, blueprint.name
-    found = family_of_tensors(file.tensors)
-    if family.markers and found not in (None, family):
-        raise InputError(f"{file.name} holds a {found.name} model, and {model_name} is {family.name}. {_REMEDY}")
-
-    tensors = {name: stored for name, stored in file.tensors.items() if name not in family.flags}
-    if not family.markers:
-        tensors = _converted(tensors, blueprint, file.name)
-
-    full_names = {unwrapped(name): name for name in blueprint.shapes}
-    shapes = {short: blueprint.shapes[name] for short, name in full_names.items()}
-    try:
-        tensors = to_model_names(tensors, family, shapes, blueprint.head_size)
-    except ValueError as error:
-        raise InputError(f"{file.name} {error}. {_REMEDY}") from error
-    wanted = {n: t for n, t in tensors.items() if n in full_names or not matches_any(family.surplus, n)}
-    return Checkpoint(file.name, {full_names.get(name, name): stored for name, stored in wanted.items()})
-
-
-def _converted(tensors: dict[str, Stored], blueprint: Blueprint, file: str) -> dict[str, Stored]:
-    wanted = blueprint.shapes.keys()
-    if blueprint.converter is None or tensors.keys() == wanted:
-        return tensors
-    has_own_names = tensors.keys() > wanted
-    # A family's rules may add to the converter, which then need not give those names.
-    unruled = [name for name, _, rule in file_groups(list(wanted), blueprint.family) if rule is None]
-    try:
-        converted = convert(tensors, blueprint.converter, set(unruled))
-    except ValueError as error:
-        if has_own_names:
-            return tensors
-        raise InputError(
-            f"{file} does not use the names of {blueprint.name}, and {error}. "
-            "Use a file with diffusers names, or quantize the original checkpoint at load."
-        ) from error
-    if not has_own_names:
-        return converted
-    # The converter only says whether the other tensors are unused: it may reorder rows that are in order already.
-    return {name: tensors[name] for name in wanted} if converted.keys() == wanted else tensors
 
 
 def checked(file: Checkpoint, blueprint: Blueprint, absent: Collection[str], allow_surplus: bool) -> dict[str, Stored]:
@@ -72,28 +29,48 @@ def checked(file: Checkpoint, blueprint: Blueprint, absent: Collection[str], all
             tensors.setdefault(source, tensors[alias])
     needed = {n: shape for n, shape in blueprint.shapes.items() if n not in blueprint.ties and not inside(n, absent)}
 
-    def mismatch(problem: str) -> InputError:
-        return InputError(
-            f"{file.name} does not fit {model_name}: {problem}.{_guess(tensors, blueprint.family)} {_REMEDY}"
-        )
+    def other_model(problem: str) -> InputError:
+        guess = _guess(tensors, blueprint.family)
+        return InputError(f"{file.name} does not fit {model_name}: {problem}.{guess} {_REMEDY}")
 
-    for name, shape in needed.items():
-        if name in tensors and not _fits(name, tensors[name].shape, shape, blueprint.family):
-            raise mismatch(f"{name} is {tensors[name].shape} in the file and {shape} in the model")
+    fits = {n: _fits(n, tensors[n].shape, shape, blueprint.family) for n, shape in needed.items() if n in tensors}
     missing = needed.keys() - tensors.keys()
     surplus = set() if allow_surplus else tensors.keys() - blueprint.shapes.keys()
-    if surplus and 2 * len(missing) > len(needed):
-        raise InputError(
-            f"{file.name} names its tensors in a layout that this package does not know for {model_name}: it has "
-            f"{abridged(surplus)}, where the model has {abridged(missing)}. If it is this model's file, quantize the "
-            "model's own checkpoint at load instead."
-        )
+    # A model of no known family may descend from the file's, and share its markers.
+    is_evidence = bool(blueprint.family.markers) or 2 * len(missing) > len(needed)
+    if (missing or surplus) and is_evidence and file.family is not None and file.family is not blueprint.family:
+        raise InputError(f"{file.name} holds a {file.family.name} model, not a {model_name}. {_REMEDY}")
+    if name := next((name for name, fit in fits.items() if not fit), None):
+        raise other_model(f"{name} is {tensors[name].shape} in the file and {needed[name]} in the model")
     if missing or surplus:
-        problems = [
+        problems = (
             f"it {verb} {abridged(names)}" for verb, names in (("lacks", missing), ("also has", surplus)) if names
-        ]
-        raise mismatch("; ".join(problems))
+        )
+        if _are_whole_blocks(missing, fits) and _are_whole_blocks(surplus, fits):
+            raise other_model(f"it has another number of blocks, and {'; '.join(problems)}")
+        raise _not_understood(file.name, model_name, missing, surplus)
     return {name: tensors[name].reshaped(shape) for name, shape in needed.items()}
+
+
+def _are_whole_blocks(names: Collection[str], found: Collection[str]) -> bool:
+    """Whether the names are those of further blocks, of a kind that file and model have in common."""
+    kinds, blocks = {_INDEX.sub(".#.", name, 1) for name in found}, {_block(name) for name in found}
+    return all(_INDEX.sub(".#.", name, 1) in kinds and _block(name) not in blocks for name in names)
+
+
+def _block(name: str) -> str:
+    return name[: match.end()] if (match := _INDEX.search(name)) else ""
+
+
+def _not_understood(file: str, model: str, missing: Collection[str], surplus: Collection[str]) -> InputError:
+    if not surplus:
+        return InputError(f"{file} lacks {abridged(missing)}, which {model} needs. Use a file of the whole model.")
+    lack = f", and it lacks {abridged(missing)}" if missing else ""
+    return InputError(
+        f"{file} has tensors that were not understood for {model}: {abridged(surplus)}{lack}. It may be a variant that "
+        "the class does not implement, or use names that this package does not know. Use another file of the model, "
+        "or quantize its own checkpoint at load."
+    )
 
 
 def _fits(name: str, found: tuple[int, ...], wanted: tuple[int, ...], family: Family) -> bool:

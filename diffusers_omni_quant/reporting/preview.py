@@ -11,10 +11,10 @@ from typing import Any
 import diffusers
 import torch
 
-from ..families import family_of_tensors
 from ..formats import FORMATS
 from ..fusion import fuse_blocks
 from ..hosts.diffusers.pipelines import component_places, footprints_of, foresee, pipeline_name
+from ..hosts.diffusers.single_file import base_repositories, model_name
 from ..loading.opening import open_file
 from ..pipeline.components import assign, is_ours, model_classes, plan_loads
 from ..placement import Footprint, Limits, streamed_in, take_limits, typical_turns
@@ -36,13 +36,14 @@ def describe_file(reference: str | os.PathLike[str]) -> dict[str, Any]:
     """A file's family, size, and tensors and bytes per type. A vector counts as F32 if it is packed."""
     suffix = suffix_of(os.fspath(reference)) or GGUF_SUFFIX
     checkpoint = open_file(sources.locate(reference, suffix), suffix)
-    family, counts, sizes = family_of_tensors(checkpoint.tensors), Counter[str](), Counter[str]()
+    counts, sizes = Counter[str](), Counter[str]()
     for stored in checkpoint.tensors.values():
         counts[stored.format] += 1
         sizes[stored.format] += _stored_bytes(stored)
     return {
         "file": checkpoint.name,
-        "family": family and family.name,
+        "family": model_name(checkpoint),
+        "bases": base_repositories(checkpoint),
         "bytes": sum(file.size for file in checkpoint.files),
         "parameters": sum(math.prod(stored.shape) for stored in checkpoint.tensors.values()),
         "types": {kind: {"tensors": counts[kind], "bytes": total} for kind, total in sizes.most_common()},

@@ -103,7 +103,7 @@ def test_a_note_s_control_characters_stay_out_of_the_terminal(saved):
 
 def test_so_do_those_of_a_tensor_s_name(flux2, load_file, tmp_path):
     tensors = fp8_tensors("flux2", flux2, "header")[0] | {"\x1b]0;x\x07.weight": torch.ones(2)}
-    with pytest.raises(InputError, match=r"also has \\x1b\]0;x\\x07"):
+    with pytest.raises(InputError, match=r"not understood .*: \\x1b\]0;x\\x07"):
         load_file(write_safetensors(tmp_path / "m.safetensors", tensors))
 
 

@@ -147,7 +147,7 @@ def test_a_language_model_named_as_the_mmproj_is_refused(qwen_vl, tmp_path):
 
 def test_an_mmproj_of_another_kind_of_model_is_refused(qwen_vl, tmp_path):
     path = write_gguf(tmp_path / "mmproj-other.gguf", {"resampler.query": entry(torch.ones(4), "F32")})
-    with pytest.raises(ValueError, match=r"mmproj-other\.gguf does not fit"):
+    with pytest.raises(ValueError, match=r"mmproj-other\.gguf has .* not understood .*resampler"):
         qwen_vl[1](mmproj=path)
 
 

@@ -180,8 +180,7 @@ def test_an_absent_type_lists_the_candidates_before_any_weight_is_downloaded(hub
 
 def test_preview_gives_the_report_of_the_load_without_its_downloads(hub, settings, tmp_path, device):
     foreseen = preview(BASE, settings).components
-    assert weights_requested(hub) == set()
-    assert not list((tmp_path / "hub-cache").rglob("*.gguf"))
+    assert not [path for path in (tmp_path / "hub-cache").rglob("*") if path.suffix in (".gguf", ".safetensors")]
     pipeline = diffusers.DiffusionPipeline.from_pretrained(BASE, quantization_config=settings, dtype=torch.bfloat16)
     for name, actual in report(pipeline.to(device)).components.items():
         assert foreseen[name].layers == actual.layers

@@ -96,6 +96,6 @@ def test_a_joined_attn_qkv(tmp_path):
 
 def test_an_unknown_layout_is_not_called_the_wrong_file(tmp_path):
     model = build("qwen3", num_hidden_layers=2).model
-    entries = {f"other.{name}": tensor for name, tensor in model.state_dict().items()}
-    with pytest.raises(ValueError, match="a layout that this package does not know for Qwen3Model"):
+    entries = {name.replace("_proj", "_layer"): tensor for name, tensor in model.state_dict().items()}
+    with pytest.raises(ValueError, match=r"not understood for Qwen3Model: layers\.0\.mlp\.down_layer"):
         loaded(model, tmp_path / "model.gguf", entries, "qwen3")

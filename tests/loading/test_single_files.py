@@ -100,7 +100,7 @@ def test_krea_2_s_two_unused_matrices_are_passed_over_and_no_others(load):
     )
     tensors |= {f"last.{name}.weight": torch.randn(8, 8) for name in ("up", "down")}
     assert torch.equal(load(model, tensors).img_in.weight, model.img_in.weight)
-    with pytest.raises(ValueError, match=r"also has last\.other\.weight"):
+    with pytest.raises(ValueError, match=r"not understood .*: last\.other\.weight"):
         load(model, tensors | {"last.other.weight": torch.randn(8, 8)})
 
 

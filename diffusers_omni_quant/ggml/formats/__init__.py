@@ -19,6 +19,7 @@ FLOAT_TYPES: dict[str, torch.dtype] = {
     "BF16": torch.bfloat16,
     "F64": torch.float64,
 }
+INTEGER_TYPES = {"I8": torch.int8, "I16": torch.int16, "I32": torch.int32, "I64": torch.int64}
 
 
 def format_named(ggml_type: str) -> BlockFormat:
@@ -28,9 +29,9 @@ def format_named(ggml_type: str) -> BlockFormat:
 
 
 def row_bytes(ggml_type: str, columns: int) -> int:
-    """The size of one stored row, for block and float types alike."""
-    if ggml_type in FLOAT_TYPES:
-        return columns * FLOAT_TYPES[ggml_type].itemsize
+    """The size of one stored row, for block and plain types alike."""
+    if dtype := FLOAT_TYPES.get(ggml_type) or INTEGER_TYPES.get(ggml_type):
+        return columns * dtype.itemsize
     layout = format_named(ggml_type)
     if columns % layout.block_size:
         raise ValueError(f"Rows of {columns} weights do not divide into {ggml_type} blocks of {layout.block_size}.")

@@ -18,13 +18,17 @@ from torch import nn
 
 from ...common.private import private
 from ...families import Family, family_named
+from ...families.minimax_h3 import TIME_TABLE_ROWS
 from ...loading.opening import Weights, hub_arguments, refuse_if_quantized
 from ...planning.blueprint import Blueprint
 from ...planning.configs import BaseConfig
 from ...planning.patterns import matches_any
+from ...weights.checkpoints.identifying import main_part
+from ...weights.checkpoints.prefixes import without_prefix
 from ...weights.checkpoints.stored import Checkpoint
 from ...weights.sources import WeightNames
 from ..building import class_to_call, current_request, default_dtype, requesting
+from ..models import ignored_tensors
 
 WEIGHT_NAMES = WeightNames(SAFETENSORS_WEIGHTS_NAME, WEIGHTS_NAME, prefers_index=True)
 _MODULATION = ("*_mod", "*modulation*", "ada[Ll][Nn]*", "norm*.linear")
@@ -51,19 +55,22 @@ def blueprint_of(model: Any) -> Blueprint:
         model._fix_state_dict_keys_on_load(checkpoint.tensors)
         return checkpoint
 
-    float32 = tuple(model._keep_in_fp32_modules or ())
+    float32, is_pruned = tuple(model._keep_in_fp32_modules or ()), TIME_TABLE_ROWS in model.config
     return Blueprint(
         model,
         family,
         # A family's own list is complete; any other model gets the cautious rule.
         (lambda name: False) if family.sensitive else is_cautious_about,
         model.dtype,
-        is_modulation=lambda name: name.startswith(blocks) and matches_any(_MODULATION, name),
+        # A pruned model's have a few columns, and packing them would save nothing.
+        is_modulation=lambda name: not is_pruned and name.startswith(blocks) and matches_any(_MODULATION, name),
         float32_modules=float32,
         kept_in_float32=float32,
         # Wan and its descendants cast inputs to the dtype of such a module's first parameter, which must not be bytes.
         never_packed=float32,
+        head_size=model.config.get("decoder_attention_head_dim", 2),
         converter=_converter(model),
+        ignored=ignored_tensors(model),
         with_own_names=with_own_names,
     )
 
@@ -93,11 +100,12 @@ def _converter(model: Any) -> Callable[[dict[str, torch.Tensor]], Mapping[str, t
     takes_config = any(
         p.name == "config" or p.kind is p.VAR_KEYWORD for p in inspect.signature(convert).parameters.values()
     )
+    buffers = dict(model.named_buffers()).keys() & model.state_dict().keys()  # Before a plan adds its own.
 
     def converted(tensors: dict[str, torch.Tensor]) -> Mapping[str, torch.Tensor]:
         result = convert(checkpoint=tensors, **({"config": model.config} if takes_config else {}))
         # Converters drop buffers that the model computes, such as a table of positions.
-        dropped = (dict(model.named_buffers()).keys() & model.state_dict().keys()) - result.keys()
+        dropped = buffers - result.keys()
         return result | (_computed_buffers(model, dropped) if dropped else {})
 
     return converted
@@ -119,9 +127,16 @@ def _read(
         existing = model_config.pop("quantization_config", None)
         refuse_if_quantized(config.source is None and existing, Path(location, kwargs.get("subfolder") or ""))
         if config.source is not None:
-            flags = family_of(model_class).flags
-            model_config |= {setting: True for marker, setting in flags.items() if marker in weights.checkpoint.tensors}
+            model_config |= _settings_from(weights.checkpoint, family_of(model_class))
     return model_config
+
+
+def _settings_from(file: Checkpoint, family: Family) -> dict[str, Any]:
+    shapes = {name: stored.shape for name, stored in without_prefix(main_part(file)[0], file.tensors).items()}
+    return {
+        **{setting: True for marker, setting in family.flags.items() if marker in shapes},
+        **family.settings(shapes),
+    }
 
 
 def build(

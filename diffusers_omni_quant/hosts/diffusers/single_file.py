@@ -14,6 +14,9 @@ from ...common.private import private
 from ...loading.opening import hub_options, open_file
 from ...planning.configs import BaseConfig
 from ...weights import sources
+from ...weights.checkpoints.converters import COMFY_PREFIX
+from ...weights.checkpoints.identifying import likely_bases
+from ...weights.checkpoints.stored import Checkpoint
 from .models import single_file_entry
 
 
@@ -48,16 +51,46 @@ def _refuse_converter_options(model_class: type, config: BaseConfig, kwargs: dic
             )
 
 
+def _known_to_diffusers(file: Checkpoint) -> tuple[str, dict[str, str]] | None:
+    """The kind of model that diffusers takes the file for, and where it keeps that model's config."""
+    names = ("infer_diffusers_model_type", "DIFFUSERS_DEFAULT_PIPELINE_PATHS")
+    infer, paths = (private("diffusers.loaders.single_file_utils", name, "finding a file's config") for name in names)
+    if infer is None or paths is None:
+        return None
+    shapes = {name: torch.empty(stored.shape, device="meta") for name, stored in file.tensors.items()}
+    try:
+        kind = infer(shapes | {COMFY_PREFIX + name: tensor for name, tensor in shapes.items()})
+    except (KeyError, IndexError, ValueError):  # It takes one tensor as proof of the others.
+        return None
+    # It answers "v1" for whatever it does not know.
+    return None if kind == "v1" and "input_blocks.0.0.weight" not in shapes else (kind, paths[kind])
+
+
+def model_name(file: Checkpoint) -> str | None:
+    """What `open_file` found: our name for its family, or else diffusers' name."""
+    return file.family.name if file.family else (known := _known_to_diffusers(file)) and known[0]
+
+
+def base_repositories(file: Checkpoint) -> list[str]:
+    """Those that the diffusion model which `open_file` found may belong to. One if its header decides that."""
+    if file.family is not None:
+        return likely_bases(file.family, file.tensors)
+    return [known[1]["pretrained_model_name_or_path"]] if (known := _known_to_diffusers(file)) else []
+
+
 def _inferred_base(model_class: type, config: BaseConfig, kwargs: dict[str, Any]) -> tuple[str, str | None]:
-    """The repository that diffusers would take the model's config from, given the file's names and shapes."""
-    infer = private("diffusers.loaders.single_file_utils", "fetch_diffusers_config", "finding a single file's config")
-    if infer is None or config.source is None:
-        raise InputError("Give from_single_file the model's repository or folder as `config`.")
-    tensors = open_file(sources.locate(config.source, config.suffix, hub_options(kwargs)), config.suffix).tensors
-    shapes = {name: torch.empty(stored.shape, device="meta") for name, stored in tensors.items()}
-    found = infer(shapes | {f"model.diffusion_model.{name}": tensor for name, tensor in shapes.items()})
+    """The repository that diffusers would take the model's config from, unless the file's family rules that out."""
+    assert config.source is not None
+    file = open_file(sources.locate(config.source, config.suffix, hub_options(kwargs)), config.suffix)
+    found = known[1] if (known := _known_to_diffusers(file)) else {}
+    base, bases = found.get("pretrained_model_name_or_path"), base_repositories(file)
+    base = bases[0] if bases and base not in bases else base
+    if base is None:
+        raise InputError(
+            f"{file.name} is of no known model. Give from_single_file its repository or folder as `config`."
+        )
     subfolder = single_file_entry(model_class).get("default_subfolder") or kwargs.get("subfolder")
-    return found["pretrained_model_name_or_path"], subfolder or found.get("subfolder")
+    return base, subfolder or found.get("subfolder")
 
 
 def pipeline_refusal(pipeline_class: type, file: Any) -> InputError:

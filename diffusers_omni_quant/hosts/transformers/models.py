@@ -20,9 +20,11 @@ from ...loading.opening import Weights, hub_arguments, refuse_if_quantized
 from ...planning.blueprint import Blueprint
 from ...planning.configs import BaseConfig
 from ...planning.patterns import matches_any
-from ...weights.checkpoints.stored import PLAIN_TYPES, Checkpoint, Stored, in_memory
+from ...weights.checkpoints.published import is_side_tensor
+from ...weights.checkpoints.stored import PLAIN_TYPES, Checkpoint, in_memory
 from ...weights.sources import WeightNames
 from ..building import class_to_call, current_request, requesting
+from ..models import ignored_tensors
 from .names import under_model_names
 
 _ALWAYS_LEFT = ("lm_head", "*visual*", "*vision*", "*projector*")
@@ -53,6 +55,7 @@ def blueprint_of(model: Any) -> Blueprint:
         kept_in_float32=tuple(model._get_dtype_plan(model.config.dtype)),
         ties=dict(model.all_tied_weights_keys),
         head_size=head_size,
+        ignored=ignored_tensors(model),
         header_settings={key: value for key, value in settings.items() if isinstance(value, int | float)},
     )
     blueprint.with_own_names = functools.partial(under_model_names, model, blueprint.shapes)
@@ -85,19 +88,13 @@ def _read_config(model_class: Any, location: Any, config: BaseConfig | None, kwa
 def _weights(model_config: Any, location: Any, config: BaseConfig | None, kwargs: Mapping[str, Any]) -> Weights:
     explicit = getattr(model_config, "transformers_weights", "") or ""
     names = WeightNames(explicit.removesuffix(".index.json") or SAFE_WEIGHTS_NAME, WEIGHTS_NAME, prefers_index=False)
-    width = getattr(model_config.get_text_config(), "hidden_size", None)
-
-    def likeness(tensors: Mapping[str, Stored]) -> int:
-        """The encoders of one pipeline differ in width, which their norms show whatever the format."""
-        return sum(stored.shape == (width,) for stored in tensors.values())
-
-    return Weights(config, family_of(model_config), location, names, kwargs, likeness)
+    return Weights(config, family_of(model_config), location, names, kwargs)
 
 
 def _dtype(model_config: Any, weights: Weights, *given: Any) -> torch.dtype:
     if chosen := next((dtype for dtype in (*given, model_config.dtype) if dtype not in (None, "auto")), None):
         return getattr(torch, chosen) if isinstance(chosen, str) else chosen
-    stored = (tensor.format for tensor in weights.checkpoint.tensors.values())
+    stored = (tensor.format for name, tensor in weights.checkpoint.tensors.items() if not is_side_tensor(name))
     return PLAIN_TYPES[next((format for format in stored if format in ("BF16", "F16", "F32")), "F32")]
 
 

@@ -7,40 +7,64 @@ small tensors, such as reshaping a table of modulations, it gets their values.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
 
 import torch
 
-from .files import MODEL_PREFIXES
+from .inferring import other_spelling
 from .stored import Stored, in_memory, joined
 
 Converter = Callable[[dict[str, torch.Tensor]], Mapping[str, torch.Tensor]]
 
+COMFY_PREFIX = "model.diffusion_model."
+_WEIGHTS = (".weight", ".bias", ".scale")
 _SPACING = 7.125  # Any arithmetic on a label is most unlikely to give another label.
 _SMALL_TENSOR = 2**20
 
 
-def convert(tensors: Mapping[str, Stored], converter: Converter, wanted: Collection[str]) -> dict[str, Stored]:
-    """The first way of calling the converter that gives all that is `wanted`, or else the one that gives most."""
+def convert(
+    tensors: Mapping[str, Stored], converter: Converter, wanted: Collection[str], enough: Collection[str] = ()
+) -> dict[str, Stored]:
+    """The first way of calling the converter that gives `enough` of what is `wanted`, or else the best."""
     results, errors = [], []
-    # Some converters look for the prefix that opening the file took off.
-    for reads_small, prefix in itertools.product((False, True), ("", MODEL_PREFIXES[0])):
-        named = {prefix + name: stored for name, stored in tensors.items()}
-        values = {name: t.unpacked().read().float() for name, t in named.items() if reads_small and _is_small(name, t)}
+    spellings = {other: t for name, t in tensors.items() if (other := other_spelling(name, t))}
+    # Some converters look for ComfyUI's prefix, and each knows one name for a norm's vector.
+    for respells, reads_small, prefix in itertools.product((False, True), (False, True), ("", COMFY_PREFIX)):
+        named = {prefix + name: stored for name, stored in ((spellings if respells else {}) | dict(tensors)).items()}
         try:
-            results.append(convert_rows({n: t for n, t in named.items() if n not in values}, converter, values))
+            result = _with_small_values(named, converter) if reads_small else convert_rows(named, converter)
         except ValueError as error:
             errors.append(error)
             continue
-        if results[-1].keys() >= set(wanted):
-            # A surplus weight means another model. Other tensors, such as blur kernels, the model makes itself.
-            return {n: t for n, t in results[-1].items() if n in wanted or n.endswith((".weight", ".bias"))}
+        # A surplus weight means another model. Other tensors, such as blur kernels, the model makes itself.
+        weights = {n for n, t in result.items() if n.endswith(_WEIGHTS) and not (respells and other_spelling(n, t))}
+        results.append({name: stored for name, stored in result.items() if name in wanted or name in weights})
+        if result.keys() >= set(enough or wanted):
+            break
     best = max(results, key=lambda result: len(result.keys() & set(wanted)), default={})
     if errors and not best.keys() & set(wanted):
         raise errors[0]
     return best
+
+
+def _with_small_values(tensors: Mapping[str, Stored], converter: Converter) -> dict[str, Stored]:
+    """Zeros show the names and shapes, so that nothing is read from a file that turns out not to fit."""
+    small = {name: stored for name, stored in tensors.items() if _is_small(name, stored)}
+    large = {name: stored for name, stored in tensors.items() if name not in small}
+
+    @functools.cache
+    def converted() -> dict[str, Stored]:
+        return convert_rows(large, converter, {name: t.unpacked().read().float() for name, t in small.items()})
+
+    def deferred(name: str, outline: Stored) -> Stored:
+        return replace(outline, read_rows=lambda start, stop: converted()[name].read_rows(start, stop))
+
+    zeros = {name: torch.zeros(stored.shape, dtype=torch.float32) for name, stored in small.items()}
+    return {n: t if t.packed else deferred(n, t) for n, t in convert_rows(large, converter, zeros).items()}
 
 
 def _is_small(name: str, stored: Stored) -> bool:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import math
 import pickle
-import re
 import zipfile
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -19,27 +18,7 @@ from ..sources import File
 from .limits import MAX_HEADER_BYTES, check_limit, check_tensor, parse_bounded
 from .stored import PLAIN_TYPES, Checkpoint, Stored, in_file, in_memory
 
-MODEL_PREFIXES = ("model.diffusion_model.", "diffusion_model.")
-
-
-def encoders_in(tensors: dict[str, Stored]) -> list[str]:
-    """The prefix of each text encoder of an all-in-one file."""
-    found = (re.match(r"text_encoders\.[^.]+\.transformer\.", name) for name in tensors)
-    return sorted({match[0] for match in found if match})
-
-
-def model_prefix(tensors: dict[str, Stored]) -> str:
-    """All-in-one files hold a VAE and text encoders too; the prefix marks the diffusion model's tensors."""
-    return next((prefix for prefix in MODEL_PREFIXES if any(name.startswith(prefix) for name in tensors)), "")
-
-
-def under(prefix: str, tensors: dict[str, Stored]) -> dict[str, Stored]:
-    """Marker tensors have no module path, and come with or without the prefix."""
-    return {n: t for n, t in tensors.items() if n.startswith((prefix, "__")) or n == "scaled_fp8"}
-
-
-def without_prefix(prefix: str, tensors: dict[str, Stored]) -> dict[str, Stored]:
-    return {name.removeprefix(prefix): stored for name, stored in under(prefix, tensors).items()}
+_TORCHAO = {"_weight_qdata": "weight", "_weight_scale": "weight_scale"}
 
 
 def open_gguf(parts: list[File]) -> Checkpoint:
@@ -58,7 +37,7 @@ def open_gguf(parts: list[File]) -> Checkpoint:
                 )
             stored = stored.reshaped(tuple(shape))
         tensors[name] = stored
-    return Checkpoint(str(parts[0]), without_prefix(model_prefix(tensors), tensors), header.metadata, list(parts))
+    return Checkpoint(str(parts[0]), tensors, header.metadata, list(parts))
 
 
 def _is_shape(value: Any) -> bool:
@@ -69,6 +48,18 @@ def open_safetensors(file: File) -> Checkpoint:
     """The library gives no offsets, and keeps the pages that it has read resident."""
     with file.open() as (stream, size):
         return _parse_safetensors(stream, size, file)
+
+
+def open_published(files: list[File]) -> Checkpoint:
+    """The safetensors files of one model, with torchao's tensors under the usual names."""
+    checkpoint = Checkpoint(_name_of(files), files=files)
+    for part in map(open_safetensors, files):
+        checkpoint.metadata |= part.metadata
+        for key, stored in part.tensors.items():
+            layer, dot, last = key.rpartition(".")
+            if checkpoint.tensors.setdefault(layer + dot + _TORCHAO.get(last, last), stored) is not stored:
+                raise InputError(f"{checkpoint.name} holds {key} twice. Use the original upload.")
+    return checkpoint
 
 
 def _parse_safetensors(stream: BinaryIO, size: int, file: File) -> Checkpoint:
@@ -129,10 +120,13 @@ def _read_pickle(file: File) -> dict[str, Stored]:
     return {name: in_memory(tensor, file) for name, tensor in state.items() if isinstance(tensor, torch.Tensor)}
 
 
+def _name_of(files: list[File]) -> str:
+    return str(files[0]) if len(files) == 1 else str(files[0]).removesuffix(files[0].name)[:-1]
+
+
 def open_shards(files: list[File]) -> Checkpoint:
     """The files that `save_pretrained` writes, downloaded if need be."""
-    name = str(files[0])
-    checkpoint = Checkpoint(name if len(files) == 1 else name.removesuffix(files[0].name)[:-1], files=files)
+    checkpoint = Checkpoint(_name_of(files), files=files)
     checkpoint.download()
     for file in files:
         checkpoint.tensors |= open_safetensors(file).tensors if file.suffix == ".safetensors" else _read_pickle(file)

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 from ...common.errors import InputError
 from ...ggml.header import MAX_TENSORS
 from ..sources import File
 from . import modelopt
-from .files import MODEL_PREFIXES
 from .limits import MAX_MARKER_BYTES, check_limit, parse_bounded
+from .prefixes import aligned, under, without_prefix
 from .repacking import READERS, Layer, UnsupportedError
-from .stored import Stored
+from .stored import Checkpoint, Stored
 
 _SPELLINGS = {"scale_weight": "weight_scale"}
 _SCALES = ("weight_scale", "weight_scale_inv", "weight_s_channel")
@@ -25,17 +27,32 @@ _FP8 = {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
 _MODELOPT, _UNTOLD = "ModelOpt's nvfp4", "nvfp4 with nothing to tell ComfyUI's layout from ModelOpt's"
 
 
+def is_side_tensor(name: str) -> bool:
+    return name.rpartition(".")[2] in (*_SIDE_KEYS, *_UNSUPPORTED) or name.endswith("comfy_attention.config")
+
+
+def has_scales(names: Iterable[str]) -> bool:
+    return any(name.endswith((*_SCALES, *_SPELLINGS)) for name in names)
+
+
+def model_in(file: Checkpoint, prefix: str) -> Checkpoint:
+    """The model that a file holds under `prefix`. What the file's other models are stored as does not matter."""
+    tensors = published_tensors(file.tensors, file.metadata, file.name, next(iter(file.files), None), prefix)
+    return replace(file, tensors=without_prefix(prefix, tensors))
+
+
 def published_tensors(
-    tensors: dict[str, Stored], metadata: dict[str, str], file: str, source: File | None = None
+    whole: dict[str, Stored], metadata: dict[str, str], file: str, source: File | None = None, prefix: str = ""
 ) -> dict[str, Stored]:
-    """`tensors` are one model's, from `source`. Each weight comes back joined with its side tensors."""
-    declared, result = _declared_layers(tensors, metadata, file), {}
+    """The tensors under `prefix`, from `source`. Each weight comes back joined with its side tensors."""
+    tensors = under(prefix, whole)
+    declared, result = _declared_layers(tensors, whole.keys() - tensors.keys(), metadata, file), {}
     sides: dict[str, dict[str, Stored]] = {}
     for name, stored in tensors.items():
         layer, _, last = name.rpartition(".")
-        if last in (*_SIDE_KEYS, *_UNSUPPORTED):
+        if is_side_tensor(name):
             sides.setdefault(layer, {})[_SPELLINGS.get(last, last)] = stored
-        elif not name.endswith("comfy_attention.config"):
+        else:
             result[name] = stored
     marker = next((parts["scaled_fp8"] for parts in sides.values() if "scaled_fp8" in parts), None)
     defaults = {"full_precision_matrix_mult": marker is not None and math.prod(marker.shape) == 2}
@@ -47,19 +64,19 @@ def published_tensors(
     for name, weight in result.items():
         layer, _, last = name.rpartition(".")
         parts, settings = sides.get(layer, {}), defaults | declared.get(layer, {})
-        has_scale, is_fp8_matrix = (
-            any(key in parts for key in _SCALES),
-            weight.format in _FP8 and len(weight.shape) == 2,
-        )
-        if last != "weight" or not (
-            has_scale or is_fp8_matrix or (layer in declared and weight.format in ("I8", "U8"))
-        ):
+        has_scale, is_integer = any(key in parts for key in _SCALES), weight.format in ("I8", "U8")
+        if last != "weight" or not (has_scale or is_integer or (weight.format in _FP8 and len(weight.shape) == 2)):
             continue
         # Rounded with a scale and read without it, a weight is thousands of times too large.
-        if not has_scale and (is_scaled or layer in declared):
+        if not has_scale and (is_scaled or is_integer or layer in declared):
             raise InputError(f"{file} holds scaled weights but has no scale for {layer}. Use the original upload.")
         kind = str(settings.get("format") or _evident_format(weight, parts, settings, nvfp4))
         kind = nvfp4 if kind == "nvfp4" and grids else kind
+        if kind == _UNTOLD:
+            raise InputError(
+                f"{file} stores {layer} as {kind}. If it was published with a hf_quant_config.json or a config.json, "
+                "put that beside it."
+            )
         try:
             if kind not in READERS:
                 raise UnsupportedError(f"which is none of {', '.join(READERS)}")
@@ -82,7 +99,12 @@ def _nvfp4_layout(
         return _MODELOPT
     if is_marked:
         return "nvfp4 under both ComfyUI's markers and ModelOpt's config, whose layouts differ"
-    if not (has_config or (source is not None and modelopt.has_config_beside(source))):
+    # Black Forest Labs' exports say no more than this in their header.
+    if not (
+        has_config
+        or metadata.get("quantization") == "nvfp4"
+        or (source is not None and modelopt.has_config_beside(source))
+    ):
         return _UNTOLD
     return "ModelOpt's nvfp4 with scales that look swizzled" if modelopt.look_swizzled(grids) else _MODELOPT
 
@@ -97,23 +119,24 @@ def _evident_format(weight: Stored, parts: dict[str, Stored], settings: dict[str
     return _FP8.get(weight.format, f"unlabelled {weight.format}")
 
 
-def _declared_layers(tensors: dict[str, Stored], metadata: dict[str, str], file: str) -> dict[str, dict[str, Any]]:
+def _declared_layers(
+    tensors: dict[str, Stored], others: set[str], metadata: dict[str, str], file: str
+) -> dict[str, dict[str, Any]]:
     """Each layer's settings, from its `comfy_quant` tensor and its entry in the header together."""
     markers = {name: stored for name, stored in tensors.items() if name.endswith(".comfy_quant")}
     try:
         check_limit(sum(math.prod(each.shape) for each in markers.values()), MAX_MARKER_BYTES, "bytes of markers")
         header = parse_bounded(metadata.get("_quantization_metadata", "{}"), "its header").get("layers", {})
         check_limit(len(header), MAX_TENSORS, "layers in its header")
-        listed = {layer: _flat(settings) for layer, settings in header.items()}
+        listed = {layer: _flat(settings) for layer, settings in header.items() if f"{layer}.weight" not in others}
         layers = {
             name.removesuffix(".comfy_quant"): _flat(parse_bounded(stored.read().numpy().tobytes(), name))
             for name, stored in markers.items()
         }
     except (ValueError, TypeError, AttributeError) as error:
         raise InputError(f"{file} has unreadable quantization metadata ({error}). Download it again.") from error
-    for name, entry in listed.items():
-        layer = next((p + name for p in ("", *MODEL_PREFIXES) if f"{p}{name}.weight" in tensors), name)
-        marker = layers.get(layer, {})
+    for name, layer in aligned(listed, [n.removesuffix(".weight") for n in tensors if n.endswith(".weight")]).items():
+        marker, entry = layers.get(layer, {}), listed[name]
         if key := next((key for key in _DECODING_KEYS if _contradict(key, marker, entry)), None):
             raise InputError(
                 f"{file} contradicts itself: the {key} of {layer} is {entry[key]!r:.40} in its header and "

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import functools
+import math
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 import torch
 
 from ...common.errors import InputError
-from ...families import Family, Rule, unwrapped
+from ...families import Family, Rule, Shapes, unwrapped
+from .inferring import inferred
 from .stored import Stored, joined
 
-Shapes = Mapping[str, tuple[int, ...]]
-
+_SUFFIXES = (".weight", ".bias", "")
 _TOKEN_TABLE, _MOST_UNUSED_TOKENS = "embed_tokens.weight", 128
 
 
@@ -23,9 +24,10 @@ def _expression(template: str) -> re.Pattern[str]:
     return re.compile(rf"{path}(?P<suffix>\.weight|\.bias|)")
 
 
-def _instances(rule: Rule, template: str, names: Sequence[str]) -> Iterator[tuple[list[str], list[str]]]:
+def _instances(rule: Rule, template: str, names: Collection[str]) -> Iterator[tuple[list[str], list[str]]]:
     """The rule's source and target names, once for each of `names` that fits `template`."""
-    for match in filter(None, map(_expression(template).fullmatch, names)):
+    near = list(names) if "#" in template else [template + end for end in _SUFFIXES if template + end in names]
+    for match in filter(None, map(_expression(template).fullmatch, near)):
         index, suffix = match.groupdict().get("index", ""), match["suffix"]
         yield (
             [source.replace("#", index) + suffix for source in rule.sources],
@@ -39,6 +41,8 @@ def _model_order(rule: Rule, rows: int, head_size: int) -> torch.Tensor | None:
         return torch.arange(rows).roll(rows // 2)
     if rule.layout == "interleaved_heads" and rows % head_size == 0:
         return torch.arange(rows).view(-1, head_size // 2, 2).transpose(1, 2).flatten()
+    if rule.layout == "qkv_by_head" and rows % (3 * head_size) == 0:
+        return torch.arange(rows).view(-1, 3, head_size).transpose(0, 1).flatten()
     return None
 
 
@@ -60,7 +64,8 @@ def _split(whole: Stored, targets: Sequence[str], shapes: Shapes) -> list[Stored
 
 def to_model_names(tensors: Mapping[str, Stored], family: Family, shapes: Shapes, head_size: int) -> dict[str, Stored]:
     """`shapes` and the result use unwrapped names."""
-    remaining = _with_attention_split(tensors, shapes)
+    rules = (*family.rules, *family.rules_for(shapes))
+    remaining = inferred(tensors, _published_shapes(rules, shapes))
     result: dict[str, Stored] = {}
 
     def add(named: Iterable[tuple[str, Stored]]) -> None:
@@ -68,8 +73,8 @@ def to_model_names(tensors: Mapping[str, Stored], family: Family, shapes: Shapes
             if result.setdefault(name, stored) is not stored:
                 raise InputError(f"holds {name} twice, under two names")
 
-    for rule in family.rules:
-        for sources, targets in _instances(rule, rule.sources[0], list(remaining)):
+    for rule in rules:
+        for sources, targets in _instances(rule, rule.sources[0], remaining):
             if not all(source in remaining for source in sources):
                 continue
             parts = [remaining.pop(source) for source in sources]
@@ -81,6 +86,7 @@ def to_model_names(tensors: Mapping[str, Stored], family: Family, shapes: Shapes
             whole = _less_one(whole) if rule.layout == "plus_one" else whole
             add(zip(targets, _split(whole, targets, shapes), strict=True))
     add((unwrapped(name), stored.cropped(shapes.get(unwrapped(name), ()))) for name, stored in remaining.items())
+    result = inferred(result, shapes)
     _undo_exchanges(result, family, shapes)
     for path in family.renumbered:
         result = _renumbered(result, path)
@@ -90,14 +96,15 @@ def to_model_names(tensors: Mapping[str, Stored], family: Family, shapes: Shapes
     return result
 
 
-def _with_attention_split(tensors: Mapping[str, Stored], shapes: Shapes) -> dict[str, Stored]:
-    """llama.cpp may join a decoder's q, k and v, each in the row order that it has alone."""
-    split = dict(tensors)
-    for match in filter(None, map(_expression("blk.#.attn_qkv").fullmatch, tensors)):
-        targets = [f"layers.{match['index']}.self_attn.{part}_proj{match['suffix']}" for part in "qkv"]
-        names = [match[0].replace("qkv", part) for part in "qkv"]
-        split |= zip(names, _split(split.pop(match[0]), targets, shapes), strict=True)
-    return split
+def _published_shapes(rules: Iterable[Rule], shapes: Shapes) -> Shapes:
+    """The model's tensors as the rules expect them in a file."""
+    published = {}
+    for rule in rules:
+        for sources, targets in _instances(rule, rule.targets[0], shapes):
+            first, *others = (shapes[target] for target in targets if target in shapes)
+            shape = (first[0] + sum(other[0] for other in others), *first[1:]) if others else first
+            published |= dict.fromkeys(sources, shape)
+    return published
 
 
 def _less_one(stored: Stored) -> Stored:
@@ -126,7 +133,7 @@ def file_groups(names: Sequence[str], family: Family) -> Iterator[tuple[str, lis
     """Each tensor of a diffusion model's published file, with the model tensors and the rule that make it."""
     remaining = dict.fromkeys(names)
     for rule in family.rules:
-        for (source,), targets in _instances(rule, rule.targets[0], list(remaining)):
+        for (source,), targets in _instances(rule, rule.targets[0], remaining):
             for target in targets:
                 del remaining[target]
             yield source, targets, rule
@@ -134,5 +141,7 @@ def file_groups(names: Sequence[str], family: Family) -> Iterator[tuple[str, lis
 
 
 def in_file_order(whole: Stored, rule: Rule | None) -> Stored:
+    if rule is not None and rule.layout == "flat":
+        return whole.reshaped((math.prod(whole.shape),))
     order = None if rule is None else _model_order(rule, whole.rows, whole.rows)
     return whole if order is None else whole.select(order.argsort())

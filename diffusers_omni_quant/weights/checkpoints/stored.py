@@ -12,6 +12,7 @@ import torch
 
 from ... import ggml
 from ...common.errors import InputError
+from ...families import Family
 from ...formats import FORMATS, Payload
 from ..sources import File
 from ..sources.file import Extent
@@ -123,6 +124,8 @@ class Checkpoint:
     tensors: dict[str, Stored] = field(default_factory=dict)
     metadata: dict[str, Any] = field(default_factory=dict)
     files: list[File] = field(default_factory=list)
+    family: Family | None = None
+    """What the names of one model's tensors have shown it to be."""
 
     def download(self) -> None:
         for file in self.files:
