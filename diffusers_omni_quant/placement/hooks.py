@@ -29,6 +29,19 @@ _set_compiler = private("torch._C._dynamo.eval_frame", "set_eval_frame", "compil
 )
 
 
+def _under(compiler: Any, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    _set_compiler(compiler)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        _set_compiler(None)
+
+
+def _compiled_for_show(tensor: torch.Tensor) -> torch.Tensor:
+    """With `fullgraph`, torch raises after a call in which it has compiled nothing."""
+    return tensor
+
+
 class _Hook:
     """Stands for a module's call. A copy or a pickle of the module goes without it."""
 
@@ -57,11 +70,7 @@ class _Hook:
         module = self.owner.module
         name = "_call_impl" if self.method == _CALL else self.method
         function = self.inner or getattr(type(module), name).__get__(module)
-        _set_compiler(compiler)
-        try:
-            return function(*args, **kwargs)
-        finally:
-            _set_compiler(None)
+        return _under(compiler, function, args, kwargs)
 
     def _in_turn(self, turn: Turn, compiler: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.path is None:
@@ -81,6 +90,7 @@ class _Hook:
                 f"{member.name} is streamed at this size, so it runs uncompiled. Use compile_repeated_blocks().",
                 stacklevel=2,
             )
+            _under(compiler, _compiled_for_show, (torch.empty(0),), {})
             with torch.compiler.set_stance("force_eager"):
                 return self._in_turn(turn, None, args, kwargs)
         return self._in_turn(turn, compiler, args, kwargs)

@@ -121,10 +121,13 @@ class Scheduler:
         running = {each for turn in self._running for each in turn.members}
         return [member for member in self._members if member.graphs or id(member) in running]
 
+    def _rings_in_use(self) -> int:
+        return sum(turn.ring.size for turn in self._running if turn.ring is not None)
+
     def _allowed(self, placement: Placement, others: int, running: Collection[Member]) -> int:
         """What the placement may take now, less its members that cannot make way."""
         fixed, own = [each for each in self._unmovable() if each not in running], set(placement.members.values())
-        room = self._capacity - others - sum(turn.ring.size for turn in self._running if turn.ring is not None)
+        room = self._capacity - others - self._rings_in_use()
         ceiling = placement.ceiling + min(placement.headroom, self._kept)
         return min(ceiling - bytes_on_gpu(own.intersection(fixed)), room - bytes_on_gpu(fixed))
 
@@ -168,6 +171,7 @@ class Scheduler:
 
     def _capped(self, placement: Placement, others: int) -> contextlib.AbstractContextManager[None]:
         idle = bytes_on_gpu(self._members) - bytes_on_gpu(placement.members.values())
+        idle += self._rings_in_use()
         return self.card.capped(min(self._capacity, others + idle + placement.ceiling + placement.headroom))
 
     def _take_turn(self, placement: Placement, member: Member, reserve: int, goes_first: bool, others: int) -> Turn:
@@ -202,7 +206,7 @@ class Scheduler:
         wanted = plan.ring + sum(part.size for part in arriving) - sum(part.size for _, part in leaving)
         # A reserve may be more than there is, and a pipeline never needs more than its limit.
         wanted += min(terms.reserve, max(room + terms.reserve - least_room(footprints, terms.leader), 0))
-        free = self._capacity - others - self._kept - bytes_on_gpu(self._members)
+        free = self._capacity - others - self._kept - self._rings_in_use() - bytes_on_gpu(self._members)
         return plan, running, leaving + self._making_way(wanted - free, [*fixed, *movable.values()])
 
     def _making_way(self, size: float, spared: Collection[Member]) -> list[tuple[Member, Part]]:

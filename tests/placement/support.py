@@ -8,6 +8,8 @@ from diffusers_omni_quant import miniature, pipeline_config, report
 from diffusers_omni_quant.hosts.models import models_of
 from diffusers_omni_quant.placement.budget import least_room
 from diffusers_omni_quant.placement.footprint import footprint_of
+from diffusers_omni_quant.placement.members import member_of
+from tests.compatibility.subjects import draw
 
 
 def load(spec="int8", folder=miniature.PATH, **options):
@@ -36,6 +38,16 @@ def tight(pipeline):
 
 def streamed(pipeline, name="transformer"):
     return report(pipeline).components[name].streamed_bytes
+
+
+def assert_same(resident, pipeline, **changes):
+    expected = draw(resident, **changes)
+    assert torch.equal(draw(pipeline, **changes), expected)
+    return expected
+
+
+def members_of(pipeline):
+    return list(filter(None, map(member_of, models_of(pipeline).values())))
 
 
 def hooks(pipeline):

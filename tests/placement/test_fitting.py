@@ -19,7 +19,7 @@ from diffusers_omni_quant.reporting.preview import foresee_pipeline
 from tests.compatibility.subjects import draw, lora_weights, prefixed
 from tests.support.pipelines import build_pipeline, picture
 
-from .support import hooks, load, streamed, tight
+from .support import assert_same, hooks, load, streamed, tight
 
 # The test card's estimates are for a smaller picture. One tile covers the whole of this one.
 pytestmark = pytest.mark.filterwarnings("ignore:vae does not fit")
@@ -30,12 +30,6 @@ def pair(device):
     resident, pipeline = load().to(device), load()
     fit(pipeline, tight(pipeline))
     return resident, pipeline
-
-
-def assert_same(resident, pipeline, **changes):
-    expected = draw(resident, **changes)
-    assert torch.equal(draw(pipeline, **changes), expected)
-    return expected
 
 
 @pytest.mark.parametrize("spec", [None, "fp8", "int8", "Q4_K"])
