@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import torch
 
-from ..kernels.rows import RowCode, finish_rows
+from ..kernels.rows import RowCode
+from ..kernels.weight_rounding import round_weight
 from .format import Format, Payload
 
 
@@ -13,8 +14,7 @@ class EightBit(Format):
         return columns
 
     def encode(self, rows: torch.Tensor) -> Payload:
-        values, scales = finish_rows(rows.float(), rows.dtype, self.own_code(rows.shape[1]))
-        return Payload(values.view(torch.uint8), scales.flatten())
+        return Payload(*round_weight(rows, *self.own_code(rows.shape[1])))
 
     def is_operand(self, columns: int, code: RowCode) -> bool:
         return code == self.own_code(columns)

@@ -36,15 +36,16 @@ class Format:
         return self.own_code(columns) != UNQUANTIZED
 
     def encode(self, rows: torch.Tensor) -> Payload:
-        """Runs in torch, so that every machine makes the same bytes and a load waits for no compiler."""
+        """Waits for no GPU. Rows that are not finite give a payload that `is_finite` refuses."""
         raise NotImplementedError
 
     def operand_scale(self, qweight: torch.Tensor, code: RowCode) -> torch.Tensor:
         """The payload's scale, where `has_scale` asks for one that neither a file nor `encode` gives."""
         raise NotImplementedError
 
-    def is_finite(self, payload: Payload) -> bool:
-        return payload.scale is None or bool(payload.scale.isfinite().all())
+    def is_finite(self, payload: Payload) -> torch.Tensor | bool:
+        """As a tensor, so that the caller chooses when to wait for a GPU."""
+        return payload.scale is None or payload.scale.isfinite().all()
 
     def decode(self, payload: Payload, dtype: torch.dtype) -> torch.Tensor:
         raise NotImplementedError

@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 
 from .. import ggml
-from ..kernels.rotation import rotated
-from ..kernels.rows import UNQUANTIZED, RowCode, row_scales
+from ..kernels.rows import UNQUANTIZED, RowCode
+from ..kernels.weight_rounding import weight_scales
 from .format import Format, Payload
 
 
@@ -21,14 +21,14 @@ class Blocks(Format):
         return code != UNQUANTIZED
 
     def encode(self, rows: torch.Tensor) -> Payload:
-        return Payload(ggml.encode(rows, self.name))
+        return Payload(ggml.encode(rows, self.name, wait=False))
 
     def operand_scale(self, qweight: torch.Tensor, code: RowCode) -> torch.Tensor:
         assert code.dtype is not None
-        return row_scales(rotated(ggml.decode(qweight, self.name, torch.float32), code.rotation), code.dtype).flatten()
+        return weight_scales(ggml.decode(qweight, self.name, torch.float32), *code)
 
-    def is_finite(self, payload: Payload) -> bool:
-        return super().is_finite(payload) and ggml.has_finite_scales(payload.qweight, self.name)
+    def is_finite(self, payload: Payload) -> torch.Tensor | bool:
+        return super().is_finite(payload) & ggml.has_finite_scales(payload.qweight, self.name)
 
     def decode(self, payload: Payload, dtype: torch.dtype) -> torch.Tensor:
         return ggml.decode(payload.qweight, self.name, dtype)

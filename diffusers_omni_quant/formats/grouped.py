@@ -22,14 +22,14 @@ class Grouped(Format):
     def has_scale(self, columns: int, code: RowCode) -> bool:
         return True
 
-    def is_finite(self, payload: Payload) -> bool:
+    def is_finite(self, payload: Payload) -> torch.Tensor | bool:
         start = self.packing.codes_start(self.packing.columns(payload.qweight.shape[1]))
         table, scales = payload.qweight[:, :start].tensor_split([self.packing.table_bytes], 1)
         if self.packing.scales in ("e4m3", "e8m0"):
-            is_sound = not ((scales | (128 if self.packing.scales == "e4m3" else 0)) == 255).any()
+            is_sound = ((scales | (128 if self.packing.scales == "e4m3" else 0)) != 255).all()
         else:
             is_sound = _are_finite(scales)
-        return super().is_finite(payload) and is_sound and _are_finite(table)
+        return super().is_finite(payload) & is_sound & _are_finite(table)
 
     def decode(self, payload: Payload, dtype: torch.dtype) -> torch.Tensor:
         return unpack(payload.qweight, payload.scale, *self.packing, dtype)
@@ -42,5 +42,5 @@ class Grouped(Format):
         return unpack_operand(payload.qweight, payload.scale, *self.packing, code.dtype, code.rotation)
 
 
-def _are_finite(data: torch.Tensor) -> bool:
-    return not data.numel() or bool(data.flatten().clone().view(torch.float32).isfinite().all())
+def _are_finite(data: torch.Tensor) -> torch.Tensor:
+    return (data.flatten().clone().view(torch.float32) if data.numel() else data).isfinite().all()

@@ -113,11 +113,13 @@ def decode_obstacle(ggml_type: str, device: torch.device | str, to_operand: bool
     return f"no Triton decoder for {ggml_type}" if format_named(ggml_type).decode_run is None else None
 
 
-def has_finite_scales(packed: torch.Tensor, ggml_type: str) -> bool:
+def has_finite_scales(packed: torch.Tensor, ggml_type: str) -> torch.Tensor:
     layout = format_named(ggml_type)
     if layout.halves is None:
-        step = max(1, CPU_CHUNK // max(1, packed.shape[1]))
-        return all(bool(decode(rows, ggml_type, torch.float32).isfinite().all()) for rows in packed.split(step))
-    blocks = packed.reshape(-1, layout.block_bytes)
-    # A float16 is infinite or NaN if the five exponent bits of its second byte are set.
-    return not any(bool((blocks[:, start + 1] & 0x7C).eq(0x7C).any()) for start in layout.halves)
+        step = max(1, (CPU_CHUNK if packed.is_cpu else ACCELERATOR_CHUNK) // max(1, packed.shape[1]))
+        flags = [decode(rows, ggml_type, torch.float32).isfinite().all() for rows in packed.split(step)]
+    else:
+        blocks = packed.reshape(-1, layout.block_bytes)
+        # A float16 is infinite or NaN if the five exponent bits of its second byte are set.
+        flags = [(blocks[:, start + 1] & 0x7C).ne(0x7C).all() for start in layout.halves]
+    return torch.stack(flags).all()

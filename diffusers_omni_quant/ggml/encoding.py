@@ -16,10 +16,13 @@ ACCELERATOR_CHUNK = 2**23
 
 
 @torch.no_grad()
-def encode(weight: torch.Tensor, ggml_type: str, feedback: Feedback | None = None) -> torch.Tensor:
+def encode(
+    weight: torch.Tensor, ggml_type: str, feedback: Feedback | None = None, *, wait: bool = True
+) -> torch.Tensor:
     """Float `[rows, columns]` to uint8 `[rows, row_bytes]`, on the same device.
 
-    Without `feedback`, each weight gets the nearest value of its grid.
+    Without `feedback`, each weight gets the nearest value of its grid. Without `wait`, weights that are not finite
+    raise nothing, and give scales that are not finite.
     """
     layout = FORMATS.get(ggml_type)
     if layout is None or layout.fit is None or layout.pack is None:
@@ -41,6 +44,8 @@ def encode(weight: torch.Tensor, ggml_type: str, feedback: Feedback | None = Non
             target.copy_(layout.pack(grid.nearest(blocks), *grid.fields))
         else:
             grids.append(layout.fit(blocks, feedback.importance.repeat(len(rows)).view_as(blocks)))
+    if not wait and feedback is None:
+        return packed.masked_fill_(~finite, 0xFF)
     if not finite:  # Asked last, because reading it waits for the device.
         raise InputError("The weight holds NaN or infinite values, which no block type can store.")
     if feedback is not None:  # It goes column by column, so it takes all the rows at once.

@@ -21,10 +21,11 @@ from ..common.forwards import class_forward, diffusers_hooks, replace_forward
 from ..common.interrupts import uninterrupted
 from ..layers import PackedWeight, QuantizedEmbedding, QuantizedLinear
 from ..layers.base import dense_state_dicts
-from ..loading.applying import apply_plan, suppliers
+from ..loading.applying import apply_plan
 from ..planning.blueprint import Blueprint
 from ..planning.plan import LayerPlan, Plan
-from ..weights.checkpoints.stored import Stored, in_memory
+from ..weights.checkpoints.stored import Stored
+from ..weights.payload import make_payload
 from .diffusers import models as diffusers_models
 from .diffusers.quantizer import OmniDiffusersQuantizer
 from .models import config_of, offload_groups
@@ -126,14 +127,13 @@ def _packed_layers(
         else:
             made[name] = QuantizedLinear(dense, planned.format, planned.product)
     first = next(iter(plans))
-    weight = blueprint.layers[first].weight
-    stored, device = (in_memory(weight), weight.device) if packed is None else (packed[first], torch.device("cpu"))
-    payload = suppliers({first: made[first]}, {f"{first}.weight": stored}, {}, blueprint.name)
-    qweight = nn.Parameter(payload[f"{first}.qweight"]().to(device), requires_grad=False)
+    weight = blueprint.layers[first].weight if packed is None else packed[first]
+    qweight, scale = make_payload(weight, made[first].format, made[first].code)
+    qweight = nn.Parameter(qweight, requires_grad=False)
     for layer in made.values():
         layer.qweight = qweight
-        if layer.scale is not None:
-            layer.scale = payload[f"{first}.scale"]().to(device)
+        if layer.scale is not None and scale is not None:
+            layer.scale = scale.view(torch.int32).clone()
     return made
 
 

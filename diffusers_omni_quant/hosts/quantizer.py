@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,9 +18,9 @@ from ..common.strict_json import parse_json
 from ..fusion import fuse_blocks, fused_blocks, unfuse_blocks
 from ..layers import PackedWeight, QuantizedLinear, packed_layers
 from ..layers.joined import JoinedLinear, JoinProjections
-from ..loading.applying import Supplier
 from ..loading.load import Load
-from ..loading.saved import restore_plan, saved_suppliers
+from ..loading.saved import restore_plan, saved_supply
+from ..loading.supply import Supply
 from ..placement import changing
 from ..planning.blueprint import Blueprint
 from ..planning.configs import BaseConfig
@@ -29,6 +29,8 @@ from ..weights.checkpoints.files import open_shards
 from ..weights.sources import File
 from .building import current_request
 from .models import offload_groups
+
+Supplier = Callable[[], torch.Tensor]
 
 
 class Job(NamedTuple):
@@ -47,6 +49,22 @@ class SharedQuantizer:
     is_trainable = True  # Adapters are; the packed weights stay frozen.
     is_compileable = True
 
+    _device_map: Any = None
+    _supply: Supply | None = None
+
+    def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
+        """The hosts call this again once they have worked out a map by module."""
+        self._device_map = device_map
+
+    def device_for(self, key: str) -> torch.device:
+        """Where the host will put a tensor, or the CPU."""
+        devices = self._device_map if isinstance(self._device_map, Mapping) else {}
+        while key and key not in devices:
+            key = key.rpartition(".")[0]
+        device = devices.get(key, "cpu")
+        is_cuda = torch.cuda.is_available() and (isinstance(device, int) or str(device).startswith("cuda"))
+        return torch.device(device if is_cuda else "cpu")
+
     def convert(
         self, model: Any, blueprint_of: Callable[[Any], Blueprint], files: Sequence[str]
     ) -> dict[str, Supplier]:
@@ -60,12 +78,14 @@ class SharedQuantizer:
                 saved := Path(files[0]).with_name("config.json")
             ).is_file():  # Of a key given twice, the hosts take the last.
                 parse_json(saved.read_bytes(), str(saved))
-            entries = saved_suppliers(blueprint, open_shards([File.at(Path(file)) for file in files]))
+            supply = saved_supply(blueprint, open_shards([File.at(Path(file)) for file in files]))
         elif request.weights is None:
             raise RuntimeError("Something has replaced from_pretrained since diffusers_omni_quant was imported.")
         else:
             load = request.load or Load(config, blueprint_of(model), request.weights, request.pipeline)
-            self.quantization_config, blueprint, entries = load.config, load.blueprint, load.suppliers()
+            self.quantization_config, blueprint, supply = load.config, load.blueprint, load.supply()
+        self._supply, supply.destination = supply, self.device_for
+        entries: dict[str, Supplier] = {key: functools.partial(supply.take, key) for key in supply.sources}
         self._equip(blueprint, model)
         if request.watch is None:
             return entries
@@ -102,6 +122,8 @@ class SharedQuantizer:
             )
 
     def finish(self, model: Any) -> None:
+        if (supply := vars(self).pop("_supply", None)) is not None:
+            supply.finish()
         _patch_hosts()
         for layer in packed_layers(model).values():
             layer.loaded = True

@@ -25,7 +25,7 @@ def wrap(owner: Any, name: str, wrapper: Callable[..., Any], feature: str = "") 
     method = functools.reduce(_around, wrappers.values(), original)
     # Someone else's `functools.wraps` copies these attributes, so the mark is the function itself.
     method.__dict__.update(original=original, wrappers=wrappers, wrapped_by=method)
-    setattr(owner, name, type(member)(method) if isinstance(member, classmethod | property) else method)
+    setattr(owner, name, type(member)(method) if isinstance(member, classmethod | staticmethod | property) else method)
 
 
 def _around(inner: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:

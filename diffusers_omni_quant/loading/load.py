@@ -12,8 +12,9 @@ from ..planning.matching import check_settings, checked
 from ..planning.naming import in_model_names
 from ..planning.planner import check_config, plan_from_file, plan_online
 from ..weights.checkpoints.stored import Checkpoint, Stored
-from .applying import Supplier, apply_plan, note_origin, suppliers
+from .applying import apply_plan, note_origin
 from .opening import Weights
+from .supply import Supply, complaint_about
 
 
 def _quantizes(config: BaseConfig, file: str) -> bool:
@@ -72,6 +73,6 @@ class Load:
                 )
         return tensors
 
-    def suppliers(self) -> dict[str, Supplier]:
-        layers = packed_layers(self.blueprint.model)
-        return suppliers(layers, self.tensors(), self.blueprint.ties, self.weights.checkpoint.name)
+    def supply(self) -> Supply:
+        model, tensors = self.blueprint.model, self.tensors()
+        return Supply(model, tensors, self.blueprint.ties, complaint_about(self.weights.checkpoint.name, model))

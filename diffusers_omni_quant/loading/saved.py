@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Mapping
+from dataclasses import replace
 
 import torch
 
@@ -14,8 +16,9 @@ from ..planning.blueprint import Blueprint
 from ..planning.matching import checked
 from ..planning.plan import Plan
 from ..planning.planner import check_saved
-from ..weights.checkpoints.stored import TYPE_NAMES, Checkpoint, Stored
-from .applying import Supplier, apply_plan, note_origin
+from ..weights.checkpoints.stored import TYPE_NAMES, Checkpoint, RowReader, Stored
+from .applying import apply_plan
+from .supply import Supply
 
 
 def restore_plan(blueprint: Blueprint, plan: Plan) -> None:
@@ -23,7 +26,7 @@ def restore_plan(blueprint: Blueprint, plan: Plan) -> None:
     apply_plan(blueprint, plan)
 
 
-def saved_suppliers(dense: Blueprint, checkpoint: Checkpoint) -> dict[str, Supplier]:
+def saved_supply(dense: Blueprint, checkpoint: Checkpoint) -> Supply:
     """Match a saved model's tensors to the layers that its plan has made, and give those their fused adapters."""
     layers, checkpoint = packed_layers(dense.model), dense.with_own_names(checkpoint)
 
@@ -41,18 +44,24 @@ def saved_suppliers(dense: Blueprint, checkpoint: Checkpoint) -> dict[str, Suppl
         _check_layout(name, layer, checkpoint)
         if isinstance(layer, QuantizedLinear):
             layer.take_low_rank(functools.partial(read, name), f"{name} in {checkpoint.name}")
-    tensors = checked(checkpoint, quantized, (), allow_surplus=True)
+    tensors = as_packed(layers, checked(checkpoint, quantized, (), allow_surplus=True))
+    return Supply(dense.model, tensors, {}, lambda name, stored: _damage(name.removesuffix(".weight"), stored.format))
 
-    def qweight_of(name: str) -> torch.Tensor:
-        qweight, scale = tensors[f"{name}.qweight"].read(), read(name, "scale")
-        check_finite(layers[name], Payload(qweight, None if scale is None else scale.view(torch.float32)), name)
-        note_origin(layers[name], tensors[f"{name}.qweight"])
-        return qweight
 
-    supplied: dict[str, Supplier] = {name: stored.read for name, stored in tensors.items()}
-    return supplied | {
-        key: functools.partial(qweight_of, name) for name in layers if (key := f"{name}.qweight") in tensors
-    }
+def as_packed(layers: Mapping[str, PackedWeight], saved: Mapping[str, Stored]) -> dict[str, Stored]:
+    """With each layer's bytes and scales as one packed `weight`."""
+
+    def as_floats(scale: Stored | None) -> RowReader | None:
+        return scale and (lambda start, stop: scale.read_rows(start, stop).view(torch.float32))
+
+    tensors = dict(saved)
+    for name, layer in layers.items():
+        if (qweight := tensors.pop(f"{name}.qweight", None)) is not None:
+            scales = as_floats(tensors.pop(f"{name}.scale", None))
+            tensors[f"{name}.weight"] = replace(
+                qweight, format=layer.format, shape=layer.weight_shape, read_scales=scales
+            )
+    return tensors
 
 
 def _check_layout(name: str, layer: PackedWeight, checkpoint: Checkpoint) -> None:
@@ -68,9 +77,13 @@ def _check_layout(name: str, layer: PackedWeight, checkpoint: Checkpoint) -> Non
             )
 
 
+def _damage(name: str, format: str) -> str:
+    return (
+        f"The saved layer {name} has {format} scales that are not finite. "
+        "Its file is damaged, or does not belong to this config.json. Copy or save the model again."
+    )
+
+
 def check_finite(layer: PackedWeight, payload: Payload, name: str) -> None:
     if not FORMATS[layer.format].is_finite(payload):
-        raise InputError(
-            f"The saved layer {name} has {layer.format} scales that are not finite. "
-            "Its file is damaged, or does not belong to this config.json. Copy or save the model again."
-        )
+        raise InputError(_damage(name, layer.format))

@@ -21,7 +21,7 @@ def test_shards_reload_identically_without_quantizing_again(subject, tmp_path, m
     assert json.loads(text)["quantization_config"]["format_version"] == 2
     assert str(tmp_path.parent) not in text
 
-    monkeypatch.delattr("diffusers_omni_quant.loading.applying.make_payload")
+    monkeypatch.delattr("diffusers_omni_quant.formats.eight_bit.round_weight")
     reloaded, info = type(subject.model).from_pretrained(tmp_path, dtype=torch.float32, output_loading_info=True)
     assert not any(info.values())
     assert torch.equal(subject.check(reloaded.to(subject.device)), subject.run())

@@ -3,6 +3,7 @@
 import argparse
 import functools
 import importlib
+import os
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -124,6 +125,19 @@ def test_a_placed_request_gets_a_row(example, work, monkeypatch, capsys, name, s
     settings = {"height": 32, "width": 32, "max_sequence_length": 16} | ({"num_frames": 1} if name == "wan" else {})
     assert benchmark.measure(pipeline, "case", settings, repeats=0).shape[-3:] == (3, 32, 32)
     assert "| streamed 0.0 GiB |" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_each_way_to_start_gets_a_row(example, tmp_path, monkeypatch, capsys):
+    benchmark = example("benchmark_start")
+    small = {"transformer": TRANSFORMERS["flux2"], "text_encoder": ENCODERS["qwen3"]}
+    monkeypatch.setattr(benchmark, "klein", lambda: {name: make() for name, make in small.items()})
+    monkeypatch.setattr(benchmark, "in_children", lambda *calls: [call() for call in calls])
+    monkeypatch.setattr(benchmark, "warm_up", lambda: None)
+    monkeypatch.setattr(benchmark, "load_and_draw", lambda folder, spec, side: (benchmark.load(folder, spec)[1], 1.0))
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    benchmark.measure(["first-picture", "placed", "saved", "disk"], tmp_path, tmp_path / "disk")
+    assert capsys.readouterr().out.count(" s | ") == 5
 
 
 def test_every_block_type_gets_a_row_with_its_bits(example, monkeypatch, capsys):

@@ -10,7 +10,7 @@ import torch
 
 from diffusers_omni_quant import FP8Config, GGUFConfig, INT8Config, export_gguf, pipeline_config, report
 from diffusers_omni_quant.common.errors import InputError
-from diffusers_omni_quant.loading import applying
+from diffusers_omni_quant.loading.supply import Supply
 from tests.support.gguf_files import write_gguf
 from tests.support.models import build, run
 from tests.support.published import careful, config_only, fp8_tensors, gguf_entries, write_safetensors
@@ -166,14 +166,14 @@ def test_an_index_that_points_outside_its_folder(name, outside, tmp_path):
 @pytest.mark.parametrize("safe", [True, False], ids=["safetensors", "pickle"])
 def test_a_file_that_is_replaced_during_a_load(how, safe, flux2, tmp_path, monkeypatch):
     flux2.save_pretrained(tmp_path, safe_serialization=safe)
-    (path,), make_payload = tmp_path.glob("diffusion_*"), applying.make_payload
+    (path,), take = tmp_path.glob("diffusion_*"), Supply.take
 
     def replace_after(*args):
-        payload, other = make_payload(*args), shutil.copy(path, tmp_path / "other")
+        tensor, other = take(*args), shutil.copy(path, tmp_path / "other")
         other.replace(path) if how == "renamed over" else shutil.copy(other, path)
-        return payload
+        return tensor
 
-    monkeypatch.setattr(applying, "make_payload", replace_after)
+    monkeypatch.setattr(Supply, "take", replace_after)
     with pytest.raises(InputError, match="changed while it was in use"):
         type(flux2).from_pretrained(tmp_path, quantization_config=FP8Config())
 

@@ -2,33 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from diffusers.configuration_utils import FrozenDict
 from diffusers.quantizers import DiffusersQuantizer
-from diffusers.utils import logging
 
-from ...common.cpu_memory import to_host
-from ...loading.applying import Supplier
+from ...loading.supply import Supply
 from ...planning.configs import BaseConfig
-from ..quantizer import SharedQuantizer
+from ..quantizer import SharedQuantizer, Supplier
 from .models import blueprint_of
 
 
 class _LazyStateDict(Mapping[str, torch.Tensor]):
-    def __init__(self, model: Any, entries: Mapping[str, Supplier], to_cpu: bool) -> None:
-        self.model, self.entries, self.to_cpu = model, entries, to_cpu
+    def __init__(self, model: Any, entries: Mapping[str, Supplier], supply: Supply) -> None:
+        self.model, self.entries, self.supply = model, entries, supply
 
     def __getitem__(self, name: str) -> torch.Tensor:
-        tensor = self.entries[name]()
-        if not self.to_cpu:
-            return tensor
-        # diffusers copies with non_blocking=True, which off a GPU would pin the memory and not wait.
-        tensor, (owner, _, last) = to_host(tensor), name.rpartition(".")
-        # It also writes the buffers of a module on "disk" there, and then expects them in memory.
-        if last in dict((module := self.model.get_submodule(owner)).named_buffers(recurse=False)):
+        tensor, (owner, _, last) = self.entries[name](), name.rpartition(".")
+        # diffusers writes the buffers of a module on "disk" there, and then expects them in memory.
+        if tensor.is_cpu and last in dict((module := self.model.get_submodule(owner)).named_buffers(recurse=False)):
             setattr(module, last, tensor)
         return tensor
 
@@ -36,7 +31,9 @@ class _LazyStateDict(Mapping[str, torch.Tensor]):
         return name in self.entries
 
     def __iter__(self) -> Iterator[str]:
-        return iter(logging.tqdm(self.entries, desc=f"Loading {type(self.model).__name__}", unit="tensor", delay=1))
+        with contextlib.closing(self.supply):  # Also if diffusers' loop is interrupted.
+            yield from self.entries
+            self.supply.finish()
 
     def __len__(self) -> int:
         return len(self.entries)
@@ -54,12 +51,6 @@ class OmniDiffusersQuantizer(SharedQuantizer, DiffusersQuantizer):
         self.require_plan_if_saved()
         self._files: list[str] = []
         self._pending: tuple[Any, dict[str, Supplier]] | None = None
-        self._to_cpu = True
-
-    def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
-        self._to_cpu = not isinstance(device_map, Mapping) or any(
-            str(d) in ("cpu", "disk") for d in device_map.values()
-        )
 
     def maybe_update_loaded_keys(self, loaded_keys: list[str], checkpoint_files: list[str]) -> list[str]:
         self._files = checkpoint_files
@@ -80,7 +71,7 @@ class OmniDiffusersQuantizer(SharedQuantizer, DiffusersQuantizer):
     def maybe_update_state_dict(self, state_dict: dict[str, Any]) -> Mapping[str, torch.Tensor]:
         """In place of the first shard, the whole model; in place of the others, nothing."""
         pending, self._pending = self._pending, None
-        return {} if pending is None else _LazyStateDict(*pending, self._to_cpu)
+        return {} if pending is None or self._supply is None else _LazyStateDict(*pending, self._supply)
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
         self.finish(model)

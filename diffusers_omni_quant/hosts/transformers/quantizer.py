@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 from transformers.quantizers import HfQuantizer
+from transformers.utils.logging import set_tqdm_hook
 
 from ...layers import packed_layers
 from ...layers.linear import LOW_RANK_KEYS
-from ...loading.applying import Supplier
 from ...loading.saved import check_finite
 from ...planning.configs import BaseConfig
 from ...planning.patterns import matches_any
 from ..building import current_request
-from ..quantizer import SharedQuantizer
+from ..quantizer import SharedQuantizer, Supplier
+from ..wrapping import wrap
 from .models import FLOAT32_LISTS, blueprint_of
 from .names import tie_dense, tie_packed
+
+_HIDDEN = {"disable": True}
 
 
 class _Deferred:
@@ -37,6 +44,19 @@ def _expect_extra_keys(model: Any) -> None:
     model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), adapters, *markers}
 
 
+def _reading(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    quantizer = getattr(args[3], "hf_quantizer", None) if len(args) > 3 else None
+    if not isinstance(quantizer, OmniTransformersQuantizer):
+        return original(*args, **kwargs)
+    return quantizer.read(functools.partial(original, **kwargs), *args)
+
+
+@functools.cache
+def _wrap_reading() -> None:
+    """No hook of a quantizer lies around the reading of the weights."""
+    wrap(PreTrainedModel, "_load_pretrained_model", _reading, "quick loads of saved text encoders")
+
+
 class OmniTransformersQuantizer(SharedQuantizer, HfQuantizer):
     def __init__(self, quantization_config: BaseConfig, **kwargs: Any) -> None:
         HfQuantizer.__init__(self, quantization_config, **kwargs)
@@ -51,11 +71,33 @@ class OmniTransformersQuantizer(SharedQuantizer, HfQuantizer):
         with torch.device("cpu"):
             entries = self.convert(model, blueprint_of, checkpoint_files)
         tie_packed(model, entries)
+        deferred = {name: _Deferred(supply) for name, supply in entries.items()}
         if self.pre_quantized:
             _expect_extra_keys(model)
+            self._saved_entries = deferred
         else:
-            current_request().state_dict.update({name: _Deferred(supply) for name, supply in entries.items()})
+            current_request().state_dict.update(deferred)
+        _wrap_reading()
         self._narrow_float32_lists(model)
+
+    def read(self, original: Callable[..., Any], model: Any, state_dict: Any, files: Any, *others: Any) -> Any:
+        """A saved model that stays on the CPU is left to transformers, which maps its files and so reads nothing."""
+        if self._supply is None:  # An adapter's load.
+            return original(model, state_dict, files, *others)
+        was_saved = self.pre_quantized
+        if was_saved:
+            if all(self.device_for(key).type == "cpu" for key in self._supply.sources):
+                return original(model, state_dict, files, *others)
+            state_dict, files = vars(self).pop("_saved_entries"), None
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._supply.close)
+            # Its bar would count tensors beside ours. And for a saved model it would ask from several threads.
+            stack.callback(set_tqdm_hook, set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | _HIDDEN)))
+            stack.callback(setattr, self, "pre_quantized", was_saved)
+            self.pre_quantized = False
+            result = original(model, state_dict, files, *others)
+            self._supply.finish()
+        return result
 
     def adopt(self, blueprint: Any) -> None:
         blueprint.model.config.quantization_config = self.quantization_config
@@ -73,8 +115,9 @@ class OmniTransformersQuantizer(SharedQuantizer, HfQuantizer):
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
         for attribute, patterns in self._float32_lists.items():
             setattr(model, attribute, patterns)
-        for name, layer in packed_layers(model).items() if self.pre_quantized else ():
-            if not layer.qweight.is_meta:  # transformers has read a saved model's files itself.
+        is_unchecked = vars(self).pop("_saved_entries", None)  # transformers has read the files itself.
+        for name, layer in packed_layers(model).items() if is_unchecked else ():
+            if not layer.qweight.is_meta:
                 check_finite(layer, layer.payload(), name)
         self.finish(model)
 

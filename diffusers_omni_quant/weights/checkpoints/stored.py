@@ -112,9 +112,23 @@ class Stored:
         if shape == self.shape:
             return self
         if self.format in ggml.FORMATS and len(shape) == 2 and shape[1] % ggml.FORMATS[self.format].block_size == 0:
-            return Stored(self.format, shape, lambda start, stop: self.read().reshape(shape[0], -1)[start:stop])
+            return Stored(self.format, shape, self._regrouped(shape[0], (-1,)))
         plain = self.unpacked()
-        return Stored(plain.format, shape, lambda start, stop: plain.read().reshape(shape or (1,))[start:stop])
+        return Stored(plain.format, shape, plain._regrouped(shape[0] if shape else 1, shape[1:]))
+
+    def _regrouped(self, rows: int, row_shape: tuple[int, ...]) -> RowReader:
+        """The same data as so many rows. It reads only the old rows that those asked for overlap."""
+
+        def read_rows(start: int, stop: int) -> torch.Tensor:
+            if not self.rows or not rows:
+                return self.read().reshape(rows, *row_shape)
+            first, last = start * self.rows // rows, -(-stop * self.rows // rows)
+            data = self.read_rows(first, last).flatten()
+            old_size = len(data) // (last - first)
+            size, skipped = old_size * self.rows // rows, first * old_size
+            return data[start * size - skipped : stop * size - skipped].view(stop - start, *row_shape)
+
+        return read_rows
 
 
 @dataclass

@@ -1,0 +1,128 @@
+"""A load reads on threads, ahead of its use. Neither that nor the size of its pieces changes a byte."""
+
+import math
+import threading
+
+import pytest
+import safetensors.torch
+import torch
+from diffusers.utils import logging
+from hypothesis import given
+from hypothesis import strategies as st
+
+from diffusers_omni_quant import FP8Config, GGUFConfig, INT8Config, ggml, quantize
+from diffusers_omni_quant.common.errors import InputError
+from diffusers_omni_quant.kernels.rows import finish_rows
+from diffusers_omni_quant.layers import packed_layers
+from diffusers_omni_quant.loading import warming
+from diffusers_omni_quant.weights import payload, reading
+from diffusers_omni_quant.weights.checkpoints.stored import in_memory
+from tests.support.models import build
+
+HOSTS = pytest.mark.parametrize("name", ["flux2", "qwen3"])
+CONFIGS = {"int8": INT8Config(), "fp8": FP8Config(), "q4": GGUFConfig(quant_type="Q4_K", compute="int8")}
+DEVICE_MAPS = [None, pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+@pytest.fixture(autouse=True)
+def _many_pieces(monkeypatch):
+    monkeypatch.setattr(payload, "_LEAST_PIECE", 2**16)
+    monkeypatch.setattr(warming, "_LEAST_BYTES", 0)
+
+
+@pytest.fixture
+def pieces(monkeypatch):
+    """Those that have been read."""
+    seen, read = [], reading._read
+    monkeypatch.setattr(reading, "_read", lambda piece, *others: seen.append(piece) or read(piece, *others))
+    return seen
+
+
+def load(kind, folder, config=None, **options):
+    return kind.from_pretrained(folder, quantization_config=config, dtype=torch.bfloat16, **options)
+
+
+def assert_same(model, other):
+    state, expected = model.state_dict(), other.state_dict()
+    assert state.keys() == expected.keys()
+    assert [key for key in state if not torch.equal(state[key].cpu(), expected[key].cpu())] == []
+
+
+@HOSTS
+@pytest.mark.parametrize("method", CONFIGS)
+@pytest.mark.parametrize("device_map", DEVICE_MAPS)
+def test_each_layer_is_its_whole_weight_rounded_in_torch(name, method, device_map, checkpoint, device, tmp_path):
+    kind, folder = checkpoint(name)
+    model, dense = load(kind, folder, CONFIGS[method], device_map=device_map), load(kind, folder)
+    assert {tensor.device.type for tensor in model.parameters()} == {device_map or "cpu"}
+    for key, layer in packed_layers(model).items():
+        weight, (qweight, scale) = dense.get_submodule(key).weight.detach(), layer.payload()
+        if method == "q4":
+            steps = weight.to(device).split(2**17 // layer.in_features)
+            assert torch.equal(qweight.cpu(), torch.cat([ggml.encode(rows, layer.format) for rows in steps]).cpu()), key
+            weight = ggml.decode(qweight.cpu(), layer.format, torch.float32)
+        codes, scales = finish_rows(weight.float(), weight.dtype, layer.code)
+        assert method == "q4" or torch.equal(qweight.cpu(), codes.view(torch.uint8)), key
+        assert torch.equal(scale.cpu(), scales.flatten()), key
+    model.save_pretrained(tmp_path)
+    assert_same(load(kind, tmp_path, device_map=device_map), model)
+    assert_same(quantize(dense.to(device), CONFIGS[method]), model)
+    assert {tensor.device for tensor in dense.parameters()} == {device}
+
+
+@HOSTS
+@pytest.mark.parametrize("method", ["int8", "q4"])
+@pytest.mark.parametrize("device_map", DEVICE_MAPS)
+def test_a_weight_that_is_not_finite_is_named(name, method, device_map, tmp_path):
+    model = build(name)
+    key = next(key for key, _ in model.named_parameters() if key.endswith(("to_k.weight", "k_proj.weight")))
+    model.get_parameter(key).data[-1, -1] = torch.nan
+    model.save_pretrained(tmp_path)
+    with pytest.raises(InputError, match=f"Cannot quantize {key} of .*: it has values that are not finite"):
+        load(type(model), tmp_path, CONFIGS[method], device_map=device_map)
+
+
+@HOSTS
+def test_each_byte_is_read_once_and_counted_in_one_bar(name, checkpoint, pieces, monkeypatch, capsys):
+    (kind, folder), bars, tqdm = checkpoint(name), [], logging.tqdm_lib.tqdm
+    capsys.readouterr()
+    monkeypatch.setattr(logging, "tqdm", lambda **options: bars.append(tqdm(**options | {"delay": 0})) or bars[-1])
+    with torch.inference_mode():
+        model = load(kind, folder, INT8Config())
+    stored = sum(t.nbytes for path in folder.glob("*.safetensors") for t in safetensors.torch.load_file(path).values())
+    assert sum(piece.into.nbytes for piece in pieces) == stored
+    scales = sum(layer.scale.nbytes for layer in packed_layers(model).values())
+    assert [(bar.n, bar.total) for bar in bars] == [(sum(p.nbytes for p in model.parameters()) + scales,) * 2]
+    assert {line.split(":")[0] for line in capsys.readouterr().err.splitlines() if line} == {f"Loading {kind.__name__}"}
+
+
+@HOSTS
+@pytest.mark.parametrize("inside", ["diffusers_omni_quant.weights.payload._Making.take", "torch.nn.Module.__getattr__"])
+def test_an_interrupt_stops_the_threads(name, inside, checkpoint, pieces, monkeypatch):
+    """In our own code, or in the host library's between two tensors."""
+    kind, folder = checkpoint(name)
+    original = payload._Making.take if inside.endswith("take") else torch.nn.Module.__getattr__
+
+    def interrupted(*args):
+        if len(pieces) > reading.PIECES_AHEAD:
+            raise KeyboardInterrupt
+        return original(*args)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt) as kept:  # A notebook keeps the traceback.
+        patch.setattr(inside, interrupted)
+        load(kind, folder, INT8Config())
+    for thread in (thread for thread in threading.enumerate() if thread.name.startswith("omni-quant-reader")):
+        thread.join(30)
+        assert not thread.is_alive(), kept
+    read, _ = len(pieces), pieces.clear()
+    load(kind, folder, INT8Config())
+    assert read < len(pieces)
+
+
+@given(st.permutations([2, 3, 4, 5]), st.integers(0, 4), st.integers(1, 4), st.data())
+def test_rows_of_a_reshaped_tensor(sizes, old, new, data):
+    values = torch.arange(120.0).view(math.prod(sizes[:old]), -1)
+    shape = (math.prod(sizes[-new:]), *sizes[:-new])
+    start = data.draw(st.integers(0, shape[0] - 1))
+    stop = data.draw(st.integers(start + 1, shape[0]))
+    assert torch.equal(in_memory(values).reshaped(shape).read_rows(start, stop), values.view(shape)[start:stop])
