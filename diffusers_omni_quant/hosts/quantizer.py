@@ -87,6 +87,7 @@ class SharedQuantizer:
         self._supply, supply.destination = supply, self.device_for
         entries: dict[str, Supplier] = {key: functools.partial(supply.take, key) for key in supply.sources}
         self._equip(blueprint, model)
+        supply.fused_blocks = [model.get_submodule(name) for name in fused_blocks(model)]
         if request.watch is None:
             return entries
         before = request.watch(model)

@@ -38,6 +38,7 @@ class Supply:
         complaint: Callable[[str, Stored], str],
     ) -> None:
         self.destination: Destination = lambda key: torch.device("cpu")
+        self.fused_blocks: list[nn.Module] = []
         self.label = f"Loading {type(model).__name__}"
         self._model, self._tensors, self._complaint = model, tensors, complaint
         self._layers = {f"{name}.weight": layer for name, layer in packed_layers(model).items()}
@@ -86,7 +87,7 @@ class Supply:
         unchecked: dict[str, torch.Tensor | bool] = {}
         with contextlib.ExitStack() as stack:
             advance = stack.enter_context(progress(self.label, total))
-            warming = start_warming(self._model, work_device())
+            warming = start_warming(self._model, self.fused_blocks, work_device())
             for future in warming:
                 stack.callback(future.cancel)
             results = stack.enter_context(contextlib.closing(made([self._order(name) for name in keys], advance)))

@@ -6,19 +6,19 @@ Triton compiles for widths, dtypes and alignments, and not for numbers of rows. 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
 from torch import nn
 
 from ..formats import FORMATS, Payload
-from ..kernels.activate import quantize_tokens
+from ..kernels.activate import activate, quantize_tokens
 from ..kernels.int8_gemm import int8_gemm
 from ..kernels.rows import RowCode
 from ..layers import QuantizedLinear, packed_layers
 
-_THREADS = 4
+_THREADS = 6
 _LEAST_BYTES = 2**29  # A smaller model loads too soon to hide anything, and the scratch memory would count.
 _ROWS, _DEPTH = 16, 256
 _SIDES = (512, 2048, 4096)  # Of square outputs. The product has a form for each size.
@@ -26,8 +26,28 @@ _SIDES = (512, 2048, 4096)  # Of square outputs. The product has a form for each
 Task = Callable[[], object]
 
 
-def _round_input(columns: int, dtype: torch.dtype, code: RowCode, device: torch.device) -> None:
-    quantize_tokens(torch.zeros(1, _ROWS, columns, dtype=dtype, device=device), *code)
+def _round_input(
+    plain: int, gated: int, activation: str, dtype: torch.dtype, code: RowCode, device: torch.device
+) -> None:
+    values, gate = (torch.zeros(1, _ROWS, width, dtype=dtype, device=device) for width in (plain, gated))
+    if gated:
+        activate(gate, gate if activation == "silu" else None, values if plain else None, activation, *code)
+    else:
+        quantize_tokens(values, *code)
+
+
+def _input_of(layer: QuantizedLinear, block: nn.Module | None) -> tuple[int, int, str]:
+    """A guess: the columns that come as they are, those that come through an activation, and that activation.
+
+    These kernels take the longest to compile. In a fused block, a layer that narrows ends an MLP, and also takes the
+    attention's output if no other layer is as wide as its input.
+    """
+    if block is None or layer.in_features <= layer.out_features:
+        return layer.in_features, 0, ""
+    widths = {each.out_features for each in block.modules() if isinstance(each, nn.Linear)}
+    plain = 0 if widths & {layer.in_features, 2 * layer.in_features} else layer.out_features
+    has_gelu = any("GELU" in type(each).__name__ for each in block.modules())
+    return plain, layer.in_features - plain, "gelu" if has_gelu else "silu"
 
 
 def _decode(name: str, columns: int, dtype: torch.dtype, code: RowCode, device: torch.device) -> None:
@@ -46,8 +66,14 @@ def _multiply(kinds: set[tuple[torch.dtype, bool]], device: torch.device) -> Non
             int8_gemm(rows[None], scales[None, :, None], rows.view(torch.uint8), scales, bias, dtype)
 
 
-def _tasks(layers: list[QuantizedLinear], device: torch.device) -> Iterator[Task]:
+def _tasks(layers: list[QuantizedLinear], blocks: Iterable[nn.Module], device: torch.device) -> Iterator[Task]:
     coded = [(layer, layer.code_on(device)) for layer in layers]
+    block_of = {layer: block for block in blocks for layer in block.modules()}
+    inputs = {
+        (*_input_of(layer, block_of.get(layer)), layer.compute_dtype, code) for layer, code in coded if code.dtype
+    }
+    for each in sorted(inputs, key=lambda each: -each[1]):
+        yield functools.partial(_round_input, *each, device)
     yield functools.partial(
         _multiply,
         {(layer.compute_dtype, layer.bias is not None) for layer, code in coded if code.dtype == torch.int8},
@@ -58,16 +84,14 @@ def _tasks(layers: list[QuantizedLinear], device: torch.device) -> Iterator[Task
         # The first decoding to FP8 is checked against torch's, which zeros would always pass.
         if not FORMATS[name].is_operand(columns, code) and code.dtype != torch.float8_e4m3fn:
             yield functools.partial(_decode, name, columns, dtype, code, device)
-    for columns, dtype, code in dict.fromkeys(kind[1:] for kind in kinds if kind[3].dtype is not None):
-        yield functools.partial(_round_input, columns, dtype, code, device)
 
 
-def start_warming(model: nn.Module, device: torch.device) -> list[Future[object]]:
-    """Wait for them before the model is used. Cancel them if its load fails."""
+def start_warming(model: nn.Module, blocks: Iterable[nn.Module], device: torch.device) -> list[Future[object]]:
+    """`blocks` are its fused ones. Wait for the futures before the model is used, or cancel them."""
     layers = [layer for layer in packed_layers(model).values() if isinstance(layer, QuantizedLinear)]
     if device.type != "cuda" or sum(layer.qweight.nbytes for layer in layers) < _LEAST_BYTES:
         return []
     pool = ThreadPoolExecutor(_THREADS, "omni-quant-compiler")
-    futures = [pool.submit(task) for task in _tasks(layers, device)]
+    futures = [pool.submit(task) for task in _tasks(layers, blocks, device)]
     pool.shutdown(wait=False)
     return futures

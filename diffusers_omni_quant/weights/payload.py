@@ -23,7 +23,7 @@ ROUNDING_VERSION = 1
 # Weights per step, whose temporaries take up to 32 bytes a weight. A CPU wants them in cache, a GPU few launches.
 _CPU_STEP, _LEAST_GPU_STEP, _MOST_GPU_STEP = 2**17, 2**19, 2**23
 _LEAST_PIECE, _MOST_PIECE = 2**17, 2**24  # Bytes.
-_STEPS_IN_A_LOAD = 512  # Which keeps those temporaries, and the pieces under way, to a few percent of the result.
+_STEPS_IN_A_LOAD = 1000  # It keeps those temporaries, and the pieces under way, to a few percent of the result.
 
 
 class Order(NamedTuple):
@@ -50,8 +50,7 @@ def work_device() -> torch.device:
 
 
 def _share(total: int, least: int, most: int) -> int:
-    """A power of two, as pinned allocations are."""
-    return min(max(1 << (total // _STEPS_IN_A_LOAD).bit_length() >> 1, least), most)
+    return min(max(total // _STEPS_IN_A_LOAD, least), most)
 
 
 class _Making:

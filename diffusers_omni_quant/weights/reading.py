@@ -17,8 +17,8 @@ from ..formats import FORMATS
 from .checkpoints.stored import PLAIN_TYPES, Stored
 
 # One thread copies about 3 GB/s out of the page cache, and a disk too is fastest with several requests under way.
-THREADS = 8
-PIECES_AHEAD = 12
+THREADS = 12
+PIECES_AHEAD = 16
 
 Tag = TypeVar("Tag")
 
