@@ -12,12 +12,14 @@ from hypothesis import strategies as st
 
 from diffusers_omni_quant import FP8Config, GGUFConfig, INT8Config, ggml, quantize
 from diffusers_omni_quant.common.errors import InputError
+from diffusers_omni_quant.fusion import fused_blocks
+from diffusers_omni_quant.kernels.activate import activate
 from diffusers_omni_quant.kernels.rows import finish_rows
 from diffusers_omni_quant.layers import packed_layers
 from diffusers_omni_quant.loading import warming
 from diffusers_omni_quant.weights import payload, reading
 from diffusers_omni_quant.weights.checkpoints.stored import in_memory
-from tests.support.models import build
+from tests.support.models import build, run
 
 HOSTS = pytest.mark.parametrize("name", ["flux2", "qwen3"])
 CONFIGS = {"int8": INT8Config(), "fp8": FP8Config(), "q4": GGUFConfig(quant_type="Q4_K", compute="int8")}
@@ -126,3 +128,22 @@ def test_rows_of_a_reshaped_tensor(sizes, old, new, data):
     start = data.draw(st.integers(0, shape[0] - 1))
     stop = data.draw(st.integers(start + 1, shape[0]))
     assert torch.equal(in_memory(values).reshaped(shape).read_rows(start, stop), values.view(shape)[start:stop])
+
+
+@pytest.mark.parametrize("name", ["flux2", "qwen_image", "qwen3"])
+def test_the_activation_kernels_that_a_model_will_use_are_foreseen(name, checkpoint, fast_paths, device, monkeypatch):
+    model, forms, original = load(*checkpoint(name), INT8Config()).to(device), set(), activate.run
+
+    def note(gate, up, plain, *others):
+        forms.add((gate.shape[2], gate.dtype, up is None, None if plain is None else plain.shape[2], *others))
+        return original(gate, up, plain, *others)
+
+    monkeypatch.setattr(activate, "run", note)
+    blocks = [model.get_submodule(key) for key in fused_blocks(model)]
+    for task in warming._tasks(list(packed_layers(model).values()), blocks, device):
+        if task.func is not warming._multiply or device.type == "cuda":
+            task()
+    foreseen, _ = set(forms), forms.clear()
+    with torch.no_grad():
+        run(model, name, device, torch.bfloat16)
+    assert forms == foreseen != set()
