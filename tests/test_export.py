@@ -1,15 +1,23 @@
 """Exported files, as readers that share no code with this package see them."""
 
+import functools
+import json
+from contextlib import nullcontext
+
 import diffusers
 import gguf
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from diffusers_omni_quant import FP8Config, GGUFConfig, export_gguf, miniature
+from diffusers_omni_quant.export import export_safetensors
+from tests.compatibility.subjects import offload
 from tests.support.gguf_files import write_gguf
 from tests.support.hub import hub  # noqa: F401 (a fixture)
 from tests.support.models import TRANSFORMERS, build, relative_error, run
+from tests.support.pipelines import build_pipeline
 from tests.support.published import careful, config_only, formats, gguf_entries, original_rows
 
 ARCHITECTURES = {"flux1": "flux", "flux2": "flux", "qwen_image": "qwen_image", "z_image": "lumina2", "wan": "wan"}
@@ -113,6 +121,57 @@ def test_an_adapter_is_not_dropped_silently(tmp_path):
     model.add_adapter(peft.LoraConfig(r=2, target_modules=["to_q"]))
     with pytest.raises(ValueError, match="has adapters"):
         export_gguf(model, tmp_path / "m.gguf", quant_type="Q8_0")
+
+
+@pytest.mark.parametrize("config", [None, GGUFConfig(quant_type="Q8_0")], ids=["dense", "quantized"])
+@pytest.mark.parametrize("mode", ["block", "sequential", "block_disk", "fused projections"])
+def test_a_model_in_any_state_gives_the_same_file_or_none(config, mode, checkpoint, tmp_path):
+    kind, folder = checkpoint("flux2")
+    model = kind.from_pretrained(folder, quantization_config=config)
+    export = functools.partial(export_gguf, model, tmp_path / "m.gguf", quant_type=None if config else "Q8_0")
+    expected = contents(export())
+    if mode == "fused projections":
+        model.fuse_qkv_projections()
+    else:
+        offload(model, mode, torch.device("cpu"), tmp_path / "offloaded")
+    with pytest.raises(ValueError, match="offloading") if mode in ("sequential", "block_disk") else nullcontext():
+        export(overwrite=True)
+    assert contents(tmp_path / "m.gguf") == expected
+
+
+@pytest.fixture(scope="module")
+def wan(tmp_path_factory):
+    build_pipeline("wan").save_pretrained(folder := tmp_path_factory.mktemp("wan"))
+    return folder
+
+
+@pytest.mark.parametrize("is_loaded", [False, True])
+def test_both_experts_are_written_or_neither(is_loaded, wan, tmp_path):
+    pipeline = diffusers.WanPipeline.from_pretrained(wan)
+    source, second = pipeline if is_loaded else wan, tmp_path / "wan-transformer_2.gguf"
+    first = export_gguf(source, tmp_path / "wan.gguf", quant_type="Q8_0")
+    for name, path in (("transformer", first), ("transformer_2", second)):
+        assert contents(path) == contents(export_gguf(wan / name, tmp_path / f"{name}.gguf", quant_type="Q8_0"))
+    first.unlink()
+    with pytest.raises(FileExistsError, match="transformer_2"):
+        export_gguf(source, first, quant_type="Q8_0")
+    pipeline.transformer_2.proj_out.bias.data[0] = torch.nan
+    with pytest.raises(ValueError, match="not finite"):
+        export_gguf(pipeline, first, quant_type="Q8_0", overwrite=True)
+    assert not first.exists()
+
+
+def test_each_expert_gets_its_own_setting_and_fp8_inputs_stay_unrounded(wan, tmp_path):
+    spec = {"transformer": "fp8", "transformer_2": {"method": "int8", "ignored_layers": "transformer_2.*.ffn"}}
+    fp8, int8 = (
+        {key: json.loads(bytes(t.tolist())) for key, t in load_file(path).items() if key.endswith("comfy_quant")}
+        for path in export_safetensors(wan, tmp_path / "wan.safetensors", spec, overwrite=False)
+    )
+    assert all(marker == {"format": "float8_e4m3fn", "full_precision_matrix_mult": True} for marker in fp8.values())
+    assert {marker["format"] for marker in int8.values()} == {"int8_tensorwise"}
+    assert any("ffn" in key for key in fp8) and not any("ffn" in key for key in int8)
+    with pytest.raises(ValueError, match="do not cover transformer_2"):
+        export_safetensors(wan, tmp_path / "other.safetensors", {"transformer": "fp8"}, overwrite=False)
 
 
 def test_a_folder_without_a_transformer_or_its_weights(tmp_path):

@@ -41,7 +41,7 @@ def check_writable(path: Path, overwrite: bool) -> None:
     """Fail before the slow work whose result would have nowhere to go."""
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder; name a file.")
-    if path.exists() and not overwrite:
+    if os.path.lexists(path) and not overwrite:
         raise FileExistsError(f"{path} exists; pass --overwrite to replace it.")
     folder = next(parent for parent in path.absolute().parents if parent.exists())
     if not (folder.is_dir() and os.access(folder, os.W_OK)):

@@ -10,25 +10,28 @@ from __future__ import annotations
 import re
 import shutil
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 from ..calibration.pipeline import calibrate, saved_denoisers
 from ..common.errors import InputError
 from ..common.sizes import size_text
-from ..common.staging import clear_abandoned
+from ..common.staging import clear_abandoned, is_scratch, staged
 from ..comparison.prompts import read_prompts
-from ..export import export_gguf, export_safetensors
-from ..hosts.saving import staging_saves
+from ..export.comfy_file import check_for_comfy, export_safetensors
+from ..export.gguf_file import check_for_gguf, export_gguf_files
+from ..export.opening import open_transformers
+from ..export.writing import paths_for
 from ..pipeline.opening import check_sources, checked_class, load_pipeline
-from ..planning.configs import FP8Config, GGUFConfig, INT8Config
-from ..planning.spec import Spec, pipeline_config
+from ..planning.configs import GGUFConfig
+from ..planning.spec import Spec, is_json
 from ..weights import sources
 from . import options as flags
 from .output import SUCCESS, check_writable, show
 
 _DOCUMENT = re.compile(r"README\.md|[^/]*(LICEN[CS]E|NOTICE|COPYING|POLICY)[^/]*(?<!\.safetensors)", re.IGNORECASE)
+_EXPORTS = {".gguf": (export_gguf_files, check_for_gguf), ".safetensors": (export_safetensors, check_for_comfy)}
 _OWN_PROMPTS = object()
 _CARD = """
 
@@ -66,11 +69,11 @@ def add_arguments(parser: ArgumentParser) -> None:
     flags.add_call(parser)
 
 
-def _gguf_type(spec: Spec | None, what: str) -> str | None:
+def _calibrated_type(spec: Spec | None) -> str | None:
     if spec is None:
         return None
-    if not isinstance(spec, str) or spec.lstrip().lower().startswith(("{", "fp8", "int8", "auto")):
-        raise InputError(f"{what} takes a GGUF type, such as --quantization Q4_K_M.")
+    if not isinstance(spec, str) or is_json(spec) or spec.strip().lower().startswith(("fp8", "int8", "auto")):
+        raise InputError("--calibrate takes a GGUF type, such as --quantization Q4_K_M.")
     return GGUFConfig(quant_type=spec).quant_type
 
 
@@ -89,52 +92,44 @@ def _calibration(options: Namespace, spec: Spec | None) -> Callable[[], Any]:
         raise InputError("--calibrate takes either a type, such as --quantization Q4_K_M, or --size.")
     prompts = None if options.calibrate is _OWN_PROMPTS else read_prompts(options.calibrate)
     checked_class(options.model, call := flags.settings(options))
-    target = {"quant_type": _gguf_type(spec, "--calibrate"), "size": options.size}
+    target = {"quant_type": _calibrated_type(spec), "size": options.size}
     fixed: dict[str, Any] = target | {"seed": options.seed, "dtype": flags.DTYPES[options.dtype]}
     return lambda: calibrate(_loaded(options, None) if options.lora else options.model, prompts, **fixed | call)
 
 
-def _export_models(options: Namespace, make: Callable[[], Any], quant_type: str | None) -> list[Path]:
-    """A file holds one transformer, so a second gets a file beside it."""
-    check_sources(options.model)
-    out, (first, *others) = options.out, saved_denoisers(options.model)
-    paths = {first: out} | {name: out.with_stem(f"{out.stem}-{name}") for name in others}
-    for path in paths.values():
+def _check_files(options: Namespace, names: Iterable[str]) -> None:
+    for path in paths_for(names, options.out).values():
         check_writable(path, options.overwrite)
-    pipe = make()
-    for name, path in paths.items():
-        export_gguf(getattr(pipe, name), path, quant_type=quant_type, overwrite=options.overwrite)
-    return list(paths.values())
 
 
-def _export_file(options: Namespace, spec: Spec) -> list[Path]:
-    quant_type = _gguf_type(spec, "A .gguf file")
-    if options.lora:
-        return _export_models(options, lambda: _loaded(options, None), quant_type)
+def _export_calibrated(options: Namespace, make: Callable[[], Any]) -> list[Path]:
+    _check_files(options, saved_denoisers(options.model))
+    return export_gguf_files(make(), options.out, None, options.overwrite)
+
+
+def _export(options: Namespace, spec: Spec, suffix: str) -> list[Path]:
+    export, check = _EXPORTS[suffix]
     check_writable(options.out, options.overwrite)
-    return [export_gguf(options.model, options.out, quant_type=quant_type, overwrite=options.overwrite)]
-
-
-def _export_for_comfy(options: Namespace, spec: Spec | None) -> list[Path]:
-    settings = None if spec is None else pipeline_config(spec)
-    config: Any = settings and (settings.quant_mapping.get("transformer") or settings.default)
-    if type(config) not in (FP8Config, INT8Config) or config.source is not None or options.calibrate:
-        raise InputError("A .safetensors file takes --quantization int8 or fp8. For other settings, name a folder.")
-    check_writable(options.out, options.overwrite)
-    source = _loaded(options, None) if options.lora else options.model
-    export_safetensors(source, options.out, config, options.overwrite)
-    return [options.out]
+    if options.lora:  # Mistakes should show before the whole pipeline has loaded.
+        _check_files(options, open_transformers(options.model, spec, check))
+    return export(_loaded(options, None) if options.lora else options.model, options.out, spec, options.overwrite)
 
 
 def _save_folder(model: str, make: Callable[[], Any], out: Path) -> list[Path]:
+    def nothing_to_replace(new: Path = out) -> list[Path]:
+        """The folder may hold the only copy of another checkpoint."""
+        if out.exists() and (not out.is_dir() or any(not is_scratch(path) for path in out.iterdir())):
+            raise FileExistsError(
+                f"{out} exists and is not an empty folder. Folders are never overwritten: name a new one."
+            )
+        return []
+
     clear_abandoned(out)
-    # It may hold the only copy of another checkpoint.
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise FileExistsError(
-            f"{out} exists and is not an empty folder. Folders are never overwritten: name a new one."
-        )
-    with staging_saves(out) as new:
-        make().save_pretrained(new)
+    nothing_to_replace()
+    check_writable(out / "model_index.json", overwrite=False)
+    pipe = make()
+    with staged(out, nothing_to_replace) as new:
+        pipe.save_pretrained(new)
         _keep_documents(model, new)
     return [out]
 
@@ -153,20 +148,20 @@ def _write(options: Namespace) -> list[Path]:
     flags.lora(options)  # For its check.
     if options.calibrate is None and (options.size is not None or options.seed or flags.settings(options)):
         raise InputError("--size, --seed and the flags of a pipeline's call go with --calibrate.")
-    is_copied = suffix in (".gguf", ".safetensors") and not (options.calibrate or options.lora)
-    if is_copied and options.dtype != "bfloat16":
+    if suffix in _EXPORTS and not (options.calibrate or options.lora) and options.dtype != "bfloat16":
         raise InputError("A single file keeps the checkpoint's dtype. Leave out --dtype, or name a folder.")
-    if suffix == ".safetensors":
-        return _export_for_comfy(options, spec)
+    check_sources(options.model)
     if options.calibrate is not None:
+        if suffix == ".safetensors":
+            raise InputError("--calibrate makes GGUF. Name a .gguf file or a folder.")
         make = _calibration(options, spec)
         return (
-            _export_models(options, make, None) if suffix == ".gguf" else _save_folder(options.model, make, options.out)
+            _export_calibrated(options, make) if suffix == ".gguf" else _save_folder(options.model, make, options.out)
         )
     if spec is None:
         raise InputError("Give a setting, such as --quantization fp8 or --quantization Q4_K_M.")
-    if suffix == ".gguf":
-        return _export_file(options, spec)
+    if suffix in _EXPORTS:
+        return _export(options, spec, suffix)
     return _save_folder(options.model, lambda: _loaded(options, spec), options.out)
 
 

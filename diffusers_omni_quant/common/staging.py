@@ -1,130 +1,171 @@
-"""Writes beside what is there, and switches only once everything is written."""
+"""The one way to write a file or a folder: beside what is there, with a switch once everything is written."""
 
 from __future__ import annotations
 
 import contextlib
-import json
+import errno
 import os
+import re
 import shutil
 import signal
 import tempfile
-import threading
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import filelock
+from safetensors import SafetensorError
+
+from .interrupts import handling
+from .switching import JOURNAL, LOCK, is_folder, locked, recover, switch
 
 PREFIX = ".omni-quant-partial-"
 _TERMINATED = 128 + signal.SIGTERM
+_NO_ROOM = {
+    errno.ENOSPC: "the disk is full",
+    errno.EDQUOT: "the disk is full, as far as your quota goes",
+    errno.EFBIG: "the disk is full, or takes no file this large",
+}
+_WINDOWS_DISK_FULL = 112
+_LEAST_FREE_BYTES = 2**20
 
 
 @contextlib.contextmanager
-def staged(folder: Path, outdated: Callable[[Path], Iterable[Path]] = lambda new: ()) -> Iterator[Path]:
-    """Gives an empty folder of the same name, whose files then take their places in `folder`.
+def staged_file(path: Path, overwrite: bool = True) -> Iterator[Path]:
+    """Gives a path of the same name to write, whose file then takes the place of `path`."""
+    check_vacant(path, overwrite)
+    with staged(path.parent, overwrite=overwrite) as new:
+        yield new / path.name
+
+
+@contextlib.contextmanager
+def staged(
+    folder: Path, outdated: Callable[[Path], Iterable[Path]] = lambda new: (), *, overwrite: bool = True
+) -> Iterator[Path]:
+    """Gives an empty folder of the same name, whose files then take their places in `folder`: all, or none.
 
     `outdated`, given that folder, lists other files of `folder` that go with the switch, as relative paths.
+    No other switch there runs meanwhile, so it is also the place for a last check.
     """
     folder = folder.absolute()  # As `mkdtemp` makes it from Python 3.12 on.
-    created = next((each for each in (*reversed(folder.parents), folder) if not each.exists()), None)
-    folder.mkdir(parents=True, exist_ok=True)
-    clear_abandoned(folder)
-    stage = Path(tempfile.mkdtemp(prefix=PREFIX, dir=folder))
-    new = stage / "new" / (folder.resolve().name or "root")  # `push_to_hub=True` names the repository after it.
-    try:
-        with _handling([signal.SIGTERM], _exit, only_default=True), _lock(stage):
-            new.mkdir(parents=True)
-            yield new
-            moves = list(_moves(new, folder, stage / "old", outdated(new)))
-            _switch(stage, moves)
-    except BaseException:
-        shutil.rmtree(stage, ignore_errors=True)
-        if created is not None:
-            with contextlib.suppress(OSError):  # Someone else has written there meanwhile.
-                for each in (folder, *folder.parents):
-                    each.rmdir()
-                    if each == created:
-                        break
-        raise
-    shutil.rmtree(stage, ignore_errors=True)
+    with (
+        handling([signal.SIGTERM], _exit, only_default=True),
+        _created(folder),
+        contextlib.ExitStack() as stack,
+        _naming_a_full_disk(folder),
+    ):
+        clear_abandoned(folder)
+        with locked(folder):  # Or another writer could find the stage before it is held, and clear it.
+            stage = Path(tempfile.mkdtemp(prefix=PREFIX, dir=folder))
+            stack.callback(_remove, stage)
+            stack.enter_context(_held(stage))
+        new = stage / "new" / (folder.resolve().name or "root")  # `push_to_hub` names the repository after it.
+        new.mkdir(parents=True)
+        yield new
+        _flush(new, folder)
+        recover(folder)
+        with contextlib.ExitStack() as locks:
+            arriving = list(_arriving(new, folder, Path(), overwrite, locks))
+            switch(folder, stage, new, arriving, outdated(new))
+
+
+def check_vacant(path: Path, overwrite: bool) -> None:
+    if is_folder(path):
+        raise IsADirectoryError(f"{path} is a folder. Name a file.")
+    if not overwrite and os.path.lexists(path):
+        raise FileExistsError(f"{path} already exists. Choose another path, or ask to overwrite it.")
+
+
+def is_scratch(path: Path) -> bool:
+    """Whether it is a writer's own, and no content of its folder."""
+    return path.name == LOCK or path.name.startswith(PREFIX)
 
 
 def clear_abandoned(folder: Path) -> None:
-    """Remove what killed processes left in `folder`. One that was killed while it switched has its switch undone."""
-    for stage in folder.glob(f"{PREFIX}*"):
-        if stage.is_symlink():
-            continue
-        with contextlib.suppress(filelock.Timeout):
-            with _lock(stage):
-                if (journal := stage / "moves.json").exists():
-                    moves = [(folder / source, folder / target) for source, target in json.loads(journal.read_text())]
-                    if all(path.parent.resolve().is_relative_to(folder.resolve()) for move in moves for path in move):
-                        _undo(moves)
-            shutil.rmtree(stage, ignore_errors=True)
+    """Remove what killed writers left in `folder`."""
+    recover(folder)
+    if not any(folder.glob(f"{PREFIX}*")):
+        return
+    with locked(folder):
+        for stage in filter(is_folder, folder.glob(f"{PREFIX}*")):
+            with contextlib.suppress(OSError):  # It is in use, or another user's.
+                with _held(stage):
+                    pass
+                _remove(stage)
+        for place in filter(is_folder, (lock.parent for lock in folder.glob(f"*/{LOCK}"))):
+            with contextlib.suppress(OSError), locked(place):  # Letting go of a lock removes its file.
+                pass
 
 
-def _lock(stage: Path) -> filelock.BaseFileLock:
+def _held(stage: Path) -> filelock.BaseFileLock:
     return filelock.FileLock(stage / "lock", timeout=0)
 
 
-def _moves(new: Path, folder: Path, old: Path, outdated: Iterable[Path]) -> Iterator[tuple[Path, Path]]:
-    """Renames alone, which replace a symbolic link and never write through it. What they displace goes into `old`."""
-
-    def entries(source: Path) -> Iterator[Path]:
-        for entry in sorted(source.iterdir()):
-            target = folder / entry.relative_to(new)
-            is_merged = entry.is_dir() and target.is_dir() and not target.is_symlink()
-            yield from entries(entry) if is_merged else [entry.relative_to(new)]
-
-    old.mkdir()
-    # Configs and indexes leave first and arrive last, so that a half-made switch is never taken for a model.
-    arriving = sorted(entries(new), key=lambda path: (path.suffix == ".json", -len(path.parts)))
-    beyond_links = [path for path in outdated if not any(parent in arriving for parent in path.parents)]
-    leaving = dict.fromkeys([*reversed(arriving), *beyond_links])
-    yield from ((folder / path, old / str(i)) for i, path in enumerate(leaving) if os.path.lexists(folder / path))
-    yield from ((new / path, folder / path) for path in arriving)
+def _remove(stage: Path) -> None:
+    """Unless its switch could not be undone, so that it still holds the old files."""
+    with contextlib.suppress(OSError):
+        if stage.name.encode() in (stage.parent / JOURNAL).read_bytes():
+            return
+    shutil.rmtree(stage, ignore_errors=True)
 
 
-def _switch(stage: Path, moves: list[tuple[Path, Path]]) -> None:
-    for path in (path for path in (stage / "new").rglob("*") if path.is_file()):
+@contextlib.contextmanager
+def _created(folder: Path) -> Iterator[None]:
+    """A failure takes away the folders that were made for the write."""
+    made = [each for each in (folder, *folder.parents) if not each.exists()]
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        yield
+    except BaseException:
+        for each in made:
+            with contextlib.suppress(OSError):  # Someone else has written there meanwhile.
+                each.rmdir()
+        raise
+
+
+def _flush(new: Path, folder: Path) -> None:
+    """Onto the disk, and with the permissions of the file that each replaces."""
+    for path in (path for path in new.rglob("*") if path.is_file()):
         with path.open("rb+") as file:
             os.fsync(file.fileno())
-    journal, draft = stage / "moves.json", stage / "moves.draft"
-    draft.write_text(json.dumps([[str(path.relative_to(stage.parent)) for path in move] for move in moves]))
-    draft.rename(journal)
-    held: list[int] = []
-    with _handling([signal.SIGINT, signal.SIGTERM], lambda number, frame: held.append(number)):
-        try:
-            for source, target in moves:
-                source.rename(target)
-        except BaseException:
-            _undo(moves)
-            raise
-        journal.unlink()
-    for number in held:
-        signal.raise_signal(number)
+        with contextlib.suppress(OSError):
+            if (old := folder / path.relative_to(new)).is_file() and not old.is_symlink():
+                shutil.copymode(old, path)
 
 
-def _undo(moves: list[tuple[Path, Path]]) -> None:
-    for source, target in reversed(moves):
-        if os.path.lexists(target) and not os.path.lexists(source):
-            target.rename(source)
+def _arriving(new: Path, folder: Path, place: Path, overwrite: bool, locks: contextlib.ExitStack) -> Iterator[Path]:
+    """Folders that exist are merged. Each is locked too, since a model may be saved into a pipeline's subfolder."""
+    locks.enter_context(locked(folder / place))
+    for path in sorted(place / entry.name for entry in (new / place).iterdir()):
+        if not (new / path).is_dir():
+            check_vacant(folder / path, overwrite)
+        elif is_folder(folder / path):
+            yield from _arriving(new, folder, path, overwrite, locks)
+            continue
+        elif (folder / path).is_file():
+            raise NotADirectoryError(f"{folder / path} is a file, and a folder is to be written there. Move it away.")
+        yield path
+
+
+@contextlib.contextmanager
+def _naming_a_full_disk(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        # safetensors and tokenizers raise errors of their own with the system's number in the text. torch gives none.
+        is_from_rust = isinstance(error, SafetensorError) or type(error) is Exception
+        quoted = re.search(r"os error (\d+)", str(error)) if is_from_rust else None
+        number = getattr(error, "errno", None) if quoted is None else int(quoted[1])
+        may_be_full = is_from_rust or type(error) is RuntimeError
+        is_full = may_be_full and shutil.disk_usage(folder).free < _LEAST_FREE_BYTES
+        if number not in _NO_ROOM and (is_full or (os.name == "nt" and number == _WINDOWS_DISK_FULL)):
+            number = errno.ENOSPC
+        if number in _NO_ROOM:
+            raise OSError(number, f"Cannot write to {folder}: {_NO_ROOM[number]}. Nothing there changed.") from error
+        if quoted:
+            raise OSError(f"Cannot write to {folder}: {error}. Nothing there changed.") from error
+        raise
 
 
 def _exit(number: int, frame: Any) -> None:
     raise SystemExit(_TERMINATED)
-
-
-@contextlib.contextmanager
-def _handling(numbers: list[signal.Signals], handler: Any, only_default: bool = False) -> Iterator[None]:
-    before = {number: signal.getsignal(number) for number in numbers}
-    before = {n: old for n, old in before.items() if old is not None and (old == signal.SIG_DFL or not only_default)}
-    if threading.current_thread() is not threading.main_thread():  # Python lets no other thread set a handler.
-        before = {}
-    for number in before:
-        signal.signal(number, handler)
-    try:
-        yield
-    finally:
-        for number, old in before.items():
-            signal.signal(number, old)

@@ -8,6 +8,8 @@ from typing import Any
 from .errors import InputError
 
 MAX_DEPTH = 32
+BYTE_ORDER_MARK = "\ufeff"
+COMMENT_MARKS = ("//", "/*", "#")
 
 
 def parse_json(text: str | bytes, source: str) -> Any:
@@ -23,12 +25,18 @@ def parse_json(text: str | bytes, source: str) -> Any:
 
     too_deep = InputError(f"The JSON in {source} is nested more than {MAX_DEPTH} deep.")
     try:
-        parsed = json.loads(text, object_pairs_hook=unique)
+        parsed = json.loads(
+            text.removeprefix(BYTE_ORDER_MARK) if isinstance(text, str) else text, object_pairs_hook=unique
+        )
     except InputError:
         raise
     except RecursionError:
         raise too_deep from None
     except ValueError as error:
+        if isinstance(error, json.JSONDecodeError) and error.doc.startswith(COMMENT_MARKS, error.pos):
+            raise InputError(
+                f"There is a comment on line {error.lineno} of {source}, and JSON allows none. Remove it."
+            ) from error
         raise InputError(f"The text of {source} is not valid JSON: {error}.") from error
     level = [parsed]
     for _ in range(MAX_DEPTH):

@@ -16,6 +16,7 @@ from PIL.Image import Image
 from rich.console import Console, RenderableType
 from rich.text import Text
 
+from ..common.staging import staged
 from .metrics import Score
 from .runs import Run
 from .sheet import DIFFERENCE_GAIN, Row, contact_sheet, difference
@@ -69,13 +70,9 @@ class Comparison:
 
     def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write comparison.png and comparison.json into `folder`."""
-        sheet, data = Path(folder, SHEET_FILE), Path(folder, DATA_FILE)
-        for path in (sheet, data):
-            if path.exists() and not overwrite:
-                raise FileExistsError(f"{path} exists; pass overwrite=True to replace it.")
-        sheet.parent.mkdir(parents=True, exist_ok=True)
-        self.sheet().save(sheet)
-        data.write_text(json.dumps(self.to_dict(), indent=2) + "\n", encoding="utf-8")
+        with staged(Path(folder), overwrite=overwrite) as new:
+            self.sheet().save(new / SHEET_FILE)
+            (new / DATA_FILE).write_text(json.dumps(self.to_dict(), indent=2) + "\n", encoding="utf-8")
 
     def _notes(self) -> Iterator[str]:
         if self._lpips_obstacle:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import json
 import math
-import os
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -14,20 +13,19 @@ from typing import Any, NamedTuple
 import torch
 
 from ..common.errors import InputError
-from ..common.staging import staged
+from ..common.staging import check_vacant
 from ..formats import FORMATS
-from ..ggml.writer import check_vacant
-from ..hosts.converting import dense_blueprint
+from ..hosts.diffusers.models import family_of
 from ..kernels.rows import PEAKS, SMALLEST_PEAK, rounded
-from ..planning.blueprint import Blueprint
-from ..planning.configs import BaseConfig
-from ..planning.plan import LayerPlan, Plan
-from ..planning.planner import plan_online
+from ..planning.configs import BaseConfig, FP8Config, INT8Config
+from ..planning.plan import LayerPlan
+from ..planning.spec import Spec
 from ..products import DENSE
 from ..weights.checkpoints.renaming import file_groups, in_file_order
-from ..weights.checkpoints.stored import PLAIN_TYPES, Stored, in_memory, joined
+from ..weights.checkpoints.stored import PLAIN_TYPES, Stored, joined
 from ..weights.payload import make_payload
-from .opening import finite, open_source, plan_of, warn_of_second_transformer
+from .opening import Transformer, open_transformers
+from .writing import finite, joined_plan, write_files
 
 
 class _Entry(NamedTuple):
@@ -37,37 +35,32 @@ class _Entry(NamedTuple):
     produce: Callable[[], torch.Tensor]
 
 
-def _open(source: Any, config: BaseConfig) -> tuple[Blueprint, Plan, dict[str, Stored]]:
-    if isinstance(source, str | os.PathLike):
-        load = plan_of(*open_source(source)[:3], config)
-        return load.blueprint, load.plan, load.tensors()
-    warn_of_second_transformer(getattr(source, "transformer_2", None) is not None)
-    blueprint = dense_blueprint("transformer", getattr(source, "transformer", None))
-    tensors = {name: in_memory(tensor) for name, tensor in blueprint.model.state_dict().items()}
-    return blueprint, plan_online(config, blueprint, {}), tensors
-
-
-def export_safetensors(source: Any, path: Path, config: BaseConfig, overwrite: bool) -> None:
-    """`source` is a folder, a repository or an unquantized pipeline."""
+def export_safetensors(source: Any, path: Path, spec: Spec | BaseConfig, overwrite: bool) -> list[Path]:
+    """`source` is as for `export_gguf`, and unquantized. Returns a path for each transformer."""
     check_vacant(path, overwrite)
-    blueprint, plan, tensors = _open(source, config)
-    family, entries = blueprint.family, list[_Entry]()
+    return write_files(open_transformers(source, spec, check_for_comfy), path, overwrite, _write_transformer)
+
+
+def check_for_comfy(config: BaseConfig) -> None:
+    if type(config) not in (FP8Config, INT8Config) or config.source is not None:
+        raise InputError("A .safetensors file takes --quantization int8 or fp8. For other settings, name a folder.")
+
+
+def _write_transformer(transformer: Transformer, path: Path) -> None:
+    model, plan, tensors = transformer.model, transformer.plan, transformer.tensors()
+    family, entries = family_of(type(model)), list[_Entry]()
     if not family.architecture:
         warnings.warn(f"The file keeps the diffusers names of {family.name}, which ComfyUI may not know.", stacklevel=2)
     for name, parts, rule in file_groups(list(tensors), family):
         stored = in_file_order(joined([tensors[part] for part in parts]), rule)
-        plans = [plan.layers.get(part.removesuffix(".weight"), LayerPlan()) for part in parts]
-        if all(each.format for each in plans):
-            entries += _quantized(name, stored.unpacked(), plans[0])
+        if (layer := joined_plan(name, parts, plan)).format:
+            entries += _quantized(name, stored.unpacked(), layer)
         else:
             dtype = PLAIN_TYPES[stored.format]
             entries.append(_Entry(name, stored.format, stored.shape, functools.partial(finite, name, stored, dtype)))
-    model: Any = blueprint.model
     flags = (marker for marker, setting in family.flags.items() if model.config.get(setting))
     entries += [_Entry(marker, "F32", (0,), lambda: torch.zeros(0)) for marker in flags]
-    with staged(path.parent) as new:
-        _write(new / path.name, entries)
-        check_vacant(path, overwrite)
+    _write(path, entries)
 
 
 def _fp8(name: str, stored: Stored) -> tuple[torch.Tensor, torch.Tensor]:
@@ -92,7 +85,9 @@ def _quantized(name: str, stored: Stored, plan: LayerPlan) -> Iterator[_Entry]:
         settings = {"format": "int8_tensorwise"} | (
             {"convrot": True, "convrot_groupsize": rotation} if rotation > 1 else {}
         )
-    marker = json.dumps(settings | ({"full_precision_matrix_mult": True} if plan.product == DENSE else {})).encode()
+    # Given no measured input scale, ComfyUI would round an FP8 layer's inputs with a scale of 1, and clip them at 448.
+    is_weight_only = plan.product == DENSE or not is_int8
+    marker = json.dumps(settings | ({"full_precision_matrix_mult": True} if is_weight_only else {})).encode()
 
     def weight() -> torch.Tensor:
         values, scale = (_int8 if is_int8 else _fp8)(name, stored)

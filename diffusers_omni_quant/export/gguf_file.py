@@ -8,26 +8,24 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-import diffusers
 import torch
 
 from .. import ggml
 from ..common.errors import InputError
+from ..common.staging import check_vacant
 from ..families import Family
-from ..ggml.writer import check_vacant, may_be_narrow
+from ..ggml.writer import may_be_narrow
 from ..hosts.diffusers import models as diffusers_models
 from ..layers import packed_layers
-from ..planning.configs import GGUFConfig
-from ..planning.plan import Plan
-from ..planning.planner import plan_online
+from ..planning.configs import BaseConfig, GGUFConfig
+from ..planning.spec import Spec
 from ..weights.checkpoints.renaming import file_groups, in_file_order
-from ..weights.checkpoints.stored import PLAIN_TYPES, Stored, in_memory, joined
+from ..weights.checkpoints.stored import PLAIN_TYPES, Stored, joined
 from ..weights.payload import make_payload
-from .opening import finite, open_source, plan_of, warn_of_second_transformer
+from .opening import Transformer, open_transformers
+from .writing import finite, joined_plan, write_files
 
 _GGML_QUANTIZATION_VERSION = 2
-
-_Opened = tuple[Any, dict[str, Stored], dict[str, str | None]]  # The model, its tensors, and the types to encode.
 
 
 def export_gguf(
@@ -35,16 +33,36 @@ def export_gguf(
 ) -> Path:
     """Write a diffusers transformer to `path`, one tensor at a time, and return the path.
 
+    A pipeline's further transformers get files beside it, such as `NAME-transformer_2.gguf`.
+
     Args:
         source: A transformer or a pipeline: loaded, in a folder, or on the Hub.
         quant_type: The type or recipe for an unquantized source. Leave it out for one that is already GGUF,
             whose blocks are written as they are.
         overwrite: Whether to replace a file that exists.
     """
-    path = Path(path).expanduser()
-    check_vacant(path, overwrite)  # The writer checks too, but only after any download.
     config = None if quant_type is None else GGUFConfig(quant_type=quant_type)
-    model, tensors, types = _open(source, config) if isinstance(source, str | os.PathLike) else _loaded(source, config)
+    return export_gguf_files(source, Path(path).expanduser(), config, overwrite)[0]
+
+
+def export_gguf_files(source: Any, path: Path, spec: Spec | BaseConfig | None, overwrite: bool) -> list[Path]:
+    """Returns a path for each transformer."""
+    check_vacant(path, overwrite)  # Before any download.
+    transformers = open_transformers(source, spec, check_for_gguf)
+    for transformer in (each for each in transformers.values() if each.config is None):
+        if others := {layer.format for layer in packed_layers(transformer.model).values()} - ggml.FORMATS.keys():
+            label = type(transformer.model).__name__
+            raise InputError(f"{label} is {min(others)}, which GGUF cannot hold. Export the unquantized checkpoint.")
+    return write_files(transformers, path, overwrite, _write_transformer)
+
+
+def check_for_gguf(config: BaseConfig) -> None:
+    if not isinstance(config, GGUFConfig) or config.source is not None:
+        raise InputError("A .gguf file takes a GGUF type, such as --quantization Q4_K_M.")
+
+
+def _write_transformer(transformer: Transformer, path: Path) -> None:
+    model, tensors = transformer.model, transformer.tensors()
     family = diffusers_models.family_of(type(model))
     if not family.architecture:
         warnings.warn(
@@ -55,13 +73,12 @@ def export_gguf(
     for name, parts, rule in file_groups(list(tensors), family):
         if len({tensors[part].format for part in parts}) > 1:
             warnings.warn(f"The parts of {name} differ in type, so it is written unquantized.", stacklevel=2)
-        pending.append(
-            _pending(name, in_file_order(joined([tensors[part] for part in parts]), rule), types.get(parts[0]))
-        )
+        stored = in_file_order(joined([tensors[part] for part in parts]), rule)
+        pending.append(_pending(name, stored, joined_plan(name, parts, transformer.plan).format))
     flags = (marker for marker, setting in family.flags.items() if model.config.get(setting))
     pending += [ggml.PendingTensor(marker, "F32", (0,), lambda: torch.zeros(0)) for marker in flags]
-    ggml.write_file(path, _metadata(family, pending, config and config.quant_type), pending, overwrite=overwrite)
-    return path
+    quant_type = getattr(transformer.config, "quant_type", None)
+    ggml.write_file(path, _metadata(family, pending, quant_type), pending, overwrite=False)
 
 
 def _metadata(family: Family, tensors: list[ggml.PendingTensor], quant_type: str | None) -> dict[str, Any]:
@@ -93,51 +110,3 @@ def _encode(name: str, stored: Stored, ggml_type: str) -> torch.Tensor:
         return make_payload(stored.unpacked(), ggml_type).qweight
     except InputError as error:
         raise InputError(f"Cannot quantize {name}: {error}") from error
-
-
-def _loaded(source: Any, config: GGUFConfig | None) -> _Opened:
-    model = source if isinstance(source, torch.nn.Module) else getattr(source, "transformer", None)
-    warn_of_second_transformer(getattr(source, "transformer_2", None) is not None)
-    if not isinstance(model, diffusers.ModelMixin):
-        raise InputError(f"Only a diffusers transformer can be exported, not {type(source).__name__}.")
-    label, layers = type(model).__name__, packed_layers(model)
-    state = model.state_dict()
-    has_fused_adapters = any(getattr(layer, "low_rank", None) for layer in layers.values())
-    if has_fused_adapters or any(".base_layer." in name for name in state):
-        raise InputError(
-            f"{label} has adapters, which a GGUF file cannot hold. To keep their effect, call fuse_lora(), "
-            "unload_lora_weights() and, on a quantized model, dequantize(); then export with a quant_type."
-        )
-    if any(tensor.is_meta for tensor in state.values()):
-        raise InputError(f"{label} is offloaded layer by layer. Export it before enabling that.")
-    tensors = {name: in_memory(tensor) for name, tensor in state.items()}
-    for name, layer in layers.items():
-        if layer.format not in ggml.FORMATS:
-            raise InputError(f"{label} is {layer.format}, which GGUF cannot hold. Export the unquantized checkpoint.")
-        tensors.pop(f"{name}.scale", None)
-        tensors[f"{name}.weight"] = Stored(layer.format, layer.weight_shape, tensors.pop(f"{name}.qweight").read_rows)
-    _check_type(label, bool(layers), config)
-    if config is None:
-        return model, tensors, {}
-    plan = plan_online(config, diffusers_models.blueprint_of(model), {})
-    return model, tensors, _types(plan)
-
-
-def _check_type(label: Any, is_quantized: bool, config: GGUFConfig | None) -> None:
-    if is_quantized and config is not None:
-        raise InputError(f"{label} is already quantized, and is not quantized twice. Leave out quant_type.")
-    if not is_quantized and config is None:
-        raise InputError(f"{label} is not quantized. Give a quant_type, such as 'Q4_K_M'.")
-
-
-def _types(plan: Plan) -> dict[str, str | None]:
-    return {f"{name}.weight": layer.format for name, layer in plan.layers.items()}
-
-
-def _open(source: str | os.PathLike[str], config: GGUFConfig | None) -> _Opened:
-    model_class, location, subfolder, is_quantized = open_source(source)
-    _check_type(source, is_quantized, config)
-    if config is None:
-        return _loaded(model_class.from_pretrained(location, subfolder=subfolder), None)
-    load = plan_of(model_class, location, subfolder, config)
-    return load.blueprint.model, load.tensors(), _types(load.plan)

@@ -16,7 +16,7 @@ import torch
 from tqdm.auto import tqdm
 
 from ..common.errors import printable
-from ..common.staging import staged
+from ..common.staging import staged_file
 from .formats import FLOAT_TYPES, tensor_bytes
 
 
@@ -38,23 +38,13 @@ def write_file(
     path: str | os.PathLike[str], metadata: Mapping[str, Any], tensors: Sequence[PendingTensor], *, overwrite: bool
 ) -> None:
     """Write the whole file or nothing. Integers become uint32, and lists of them int32, as readers expect."""
-    path = Path(path).expanduser()
-    if path.is_dir():
-        raise IsADirectoryError(f"{path} is a folder. Give the path of the .gguf file to write.")
-    check_vacant(path, overwrite)
-    with staged(path.parent) as new:
-        _write(new / path.name, metadata, tensors, printable(f"Writing {path.name}"))
-        check_vacant(path, overwrite)  # Writing can take minutes.
+    with staged_file(Path(path).expanduser(), overwrite) as new:
+        _write(new, metadata, tensors, printable(f"Writing {new.name}"))
 
 
 def may_be_narrow(name: str, shape: tuple[int, ...]) -> bool:
     """Readers expect float32 for small tensors, and for all but weight matrices."""
     return name.endswith(".weight") and len(shape) == 2 and math.prod(shape) > 1024
-
-
-def check_vacant(path: Path, overwrite: bool) -> None:
-    if not overwrite and os.path.lexists(path):
-        raise FileExistsError(f"{path} already exists. Choose another path, or ask to overwrite it.")
 
 
 def _write(path: Path, metadata: Mapping[str, Any], tensors: Sequence[PendingTensor], label: str) -> None:
@@ -73,10 +63,13 @@ def _write(path: Path, metadata: Mapping[str, Any], tensors: Sequence[PendingTen
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
+        (file,) = writer.fout or ()
         with tqdm(desc=label, total=sum(tensor.nbytes for tensor in tensors), unit="B", unit_scale=True) as progress:
             for tensor in tensors:
-                writer.write_tensor_data(_produce_bytes(tensor))
+                writer.write_padding(file, file.tell())
+                file.write(_produce_bytes(tensor).data)  # The writer's own method would not tell why a write failed.
                 progress.update(tensor.nbytes)
+        writer.write_padding(file, file.tell())
 
 
 def _value_type(value: Any) -> gguf.GGUFValueType:

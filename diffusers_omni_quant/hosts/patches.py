@@ -20,7 +20,7 @@ from ..common.private import private
 from ..pipeline import placing
 from ..pipeline.components import is_ours
 from ..planning.configs import CONFIGS, BaseConfig
-from . import calls, compiling, lora, saving
+from . import calls, compiling, config_files, lora, saving
 from .diffusers import flux_lora, modular, pipelines, pruning, single_file
 from .diffusers import models as diffusers_models
 from .diffusers.quantizer import OmniDiffusersQuantizer
@@ -123,6 +123,7 @@ def install() -> None:
         registry.AUTO_QUANTIZER_MAPPING.update(dict.fromkeys(CONFIGS, quantizer))
         registry.AUTO_QUANTIZATION_CONFIG_MAPPING.update(CONFIGS)
 
+    config_files.install()
     wrap(diffusers.ModelMixin, "from_pretrained", _loading_with(diffusers_models.load))
     wrap(transformers.PreTrainedModel, "from_pretrained", _loading_with(transformers_models.load))
     wrap(diffusers.DiffusionPipeline, "from_pretrained", _load_pipeline)

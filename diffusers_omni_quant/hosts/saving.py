@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-import json
+import itertools
+import os
 import re
 import warnings
 from collections.abc import Callable, Iterator
@@ -15,13 +16,15 @@ from typing import Any
 import diffusers
 import transformers
 from diffusers.configuration_utils import ConfigMixin, FrozenDict
-from safetensors import SafetensorError
 from torch import nn
 
 from ..common.errors import InputError, printable
+from ..common.private import private
 from ..common.staging import staged
-from ..layers import Absent, packed_layers
-from .models import components_of, config_of, models_of, offload_groups, quantized_models
+from ..common.strict_json import parse_json
+from ..common.switching import recover
+from .models import components_of, config_of, is_pipeline, models_of, quantized_models
+from .savable import check_savable, has_our_layers
 from .wrapping import wrap
 
 _WEIGHTS = re.compile(
@@ -29,66 +32,65 @@ _WEIGHTS = re.compile(
     r"(\.index(\.(?P<index_variant>[^.]+))?\.json)?"
 )
 
+_LOCATION = "pretrained_model_name_or_path"
+
 _is_staged: ContextVar[bool] = ContextVar("is_staged", default=False)
 
 
 def save_pretrained(original: Callable[..., Any], saved: Any, /, *args: Any, **kwargs: Any) -> Any:
-    _check_whole(saved)
-    models = quantized_models(saved)
-    if not models or _is_staged.get():
+    models = {name: model for name, model in models_of(saved).items() if hasattr(model, "save_pretrained")}
+    if _is_staged.get() or not any(map(has_our_layers, models.values())):
         return original(saved, *args, **kwargs)
     given = inspect.signature(original).bind(saved, *args, **kwargs)
-    folder, variant = Path(given.arguments["save_directory"]), given.arguments.get("variant")
-    for name, model in models.items():
-        _check_savable(model)
-        _check_place(model, folder if model is saved else folder / name, variant)
-    with staging_saves(folder) as new, _without_local_paths(saved):
-        given.arguments["save_directory"] = str(new)
-        return original(*given.args, **given.kwargs)
-
-
-@contextlib.contextmanager
-def staging_saves(folder: Path) -> Iterator[Path]:
-    """The hosts delete old shards before they write, and write the config before the weights."""
+    target, variant = given.arguments["save_directory"], given.arguments.get("variant")
+    folder = Path(target)
+    recover(folder)
+    # By itself, a transformers model saves only its adapter, which is what training scripts ask of it.
+    if not (isinstance(saved, transformers.PreTrainedModel) and getattr(saved, "_hf_peft_config_loaded", False)):
+        for name, model in models.items():
+            check_savable(model, name if is_pipeline(saved) else type(model).__name__)
+        for name, model in quantized_models(saved).items():
+            _check_place(model, folder / name if is_pipeline(saved) else folder, variant)
     token = _is_staged.set(True)
     try:
-        with staged(folder, lambda new: _outdated_weights(new, folder)) as new:
-            yield new
-    except Exception as error:
-        # safetensors and tokenizers report a full disk with errors of their own.
-        if isinstance(error, SafetensorError) or type(error) is Exception:
-            raise OSError(f"Saving to {folder} failed, and left it as it was: {error}") from error
-        raise
+        # The hosts delete old shards before they write, and write the config before the weights.
+        with staged(folder, lambda new: _outdated_weights(new, folder)) as new, _without_local_paths(saved):
+            given.arguments["save_directory"] = str(new)
+            with _indexed_at(saved, new, os.fspath(target)):
+                return original(*given.args, **given.kwargs)
     finally:
         _is_staged.reset(token)
 
 
-def _weights_in(folder: Path) -> dict[str, str | None]:
-    """Each file of weights, or index of such, with its variant."""
+def _weights_in(folder: Path, of_diffusers: bool) -> dict[str, str | None]:
+    """Each file of one library's weights, or index of such, with its variant. The other library never reads them."""
     matches = (_WEIGHTS.fullmatch(path.name) for path in folder.glob("*"))
-    return {match[0]: match["variant"] or match["index_variant"] for match in matches if match}
+    own = (match for match in matches if match and match[0].startswith("diffusion") == of_diffusers)
+    return {match[0]: match["variant"] or match["index_variant"] for match in own}
 
 
 def _outdated_weights(new: Path, folder: Path) -> Iterator[Path]:
     """Shards that are saved over one file, or one file over shards, would leave both, and a load may pick either."""
-    for place in (Path(), *(path.relative_to(new) for path in new.iterdir() if path.is_dir())):
-        written = _weights_in(new / place)
+    places = (Path(), *(path.relative_to(new) for path in new.iterdir() if path.is_dir()))
+    for place, of_diffusers in itertools.product(places, (True, False)):
+        written = _weights_in(new / place, of_diffusers)
         is_pickled = any(".bin" in name for name in written)  # Loads prefer safetensors, so a pickle does no harm.
-        for name, variant in _weights_in(folder / place).items():
+        for name, variant in _weights_in(folder / place, of_diffusers).items():
             if variant in written.values() and name not in written and (is_pickled or ".bin" not in name):
                 yield place / name
 
 
 def _check_place(model: Any, folder: Path, variant: str | None) -> None:
     """All the variants in a folder share its config.json, which says how the weights are packed."""
-    variants = set(_weights_in(folder).values())
-    try:
-        existing = json.loads((folder / "config.json").read_bytes()).get("quantization_config")
-    except (OSError, ValueError, AttributeError):
-        existing = None
-    if variant is not None and variants - {variant} and existing != json.loads(config_of(model).to_json_string()):
+    variants = set(_weights_in(folder, isinstance(model, ConfigMixin)).values())
+    existing = digest = None
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+        existing = parse_json((folder / "config.json").read_bytes(), "config.json")["quantization_config"]
+        digest = existing["plan"]["digest"]
+    if (others := variants - {variant}) and digest != config_of(model).plan.digest():
+        named = "other weights" if None in others else f"the variant {min(map(str, others))!r}"
         raise InputError(
-            f"{folder} holds other weights, which would not load with the config.json of the variant {variant!r}. "
+            f"{folder} holds {named}, which would not load with the config.json of this model. "
             "Save the quantized model to a folder of its own."
         )
     if variants and not existing:
@@ -96,29 +98,22 @@ def _check_place(model: Any, folder: Path, variant: str | None) -> None:
         warnings.warn(printable(message), stacklevel=5)
 
 
-def _check_whole(saved: Any) -> None:
-    """Only a quantization config records absent parts. Without one, a load would fill them with random numbers."""
-    for model in models_of(saved).values():
-        if not quantized_models(model) and any(isinstance(module, Absent) for module in model.modules()):
-            raise InputError(
-                f"{type(model).__name__} was loaded without some of its parts, and cannot be saved once dequantized. "
-                "Save it quantized, or load it whole."
-            )
-
-
-def _check_savable(model: Any) -> None:
-    layers = packed_layers(model)
-    # transformers saves only the adapter in this state, which works.
-    if isinstance(model, ConfigMixin) and any(name.endswith(".base_layer") for name in layers):
-        raise InputError(
-            f"{type(model).__name__} has adapters attached, and would not load again. Call unload_lora_weights() "
-            "before saving, after fuse_lora() if their effect should stay."
-        )
-    # transformers fetches what its own device map has offloaded. Group offloading to disk leaves uninitialized memory.
-    fetches = not isinstance(model, ConfigMixin) and len(set(getattr(model, "hf_device_map", {}).values())) > 1
-    on_meta = any(layer.qweight.is_meta for layer in layers.values())
-    if (on_meta and not fetches) or any(group.offload_to_disk_path for group in offload_groups(model)):
-        raise InputError(f"{type(model).__name__} is offloaded layer by layer or to disk. Save it before offloading.")
+@contextlib.contextmanager
+def _indexed_at(saved: Any, new: Path, target: str) -> Iterator[None]:
+    """A modular pipeline records the folder that it saves each component to, in its index and in itself."""
+    entries = saved.config.values() if is_pipeline(saved) else ()
+    specs = [entry[2] for entry in entries if isinstance(entry, list | tuple) and list(map(type, entry))[2:] == [dict]]
+    before = [dict(spec) for spec in specs]
+    try:
+        yield
+    except BaseException:
+        for spec, old in zip(specs, before, strict=True):
+            spec.update(old)
+        raise
+    if moved := [spec for spec in specs if spec.get(_LOCATION) == str(new)]:
+        for spec in moved:
+            spec[_LOCATION] = target
+        saved.save_config(new)
 
 
 @contextlib.contextmanager
@@ -146,3 +141,4 @@ def _is_local(name: Any) -> bool:
 def install() -> None:
     for owner in (diffusers.ModelMixin, transformers.PreTrainedModel, diffusers.DiffusionPipeline):
         wrap(owner, "save_pretrained", save_pretrained)
+    wrap(private(diffusers, "ModularPipeline", "modular pipelines"), "save_pretrained", save_pretrained)

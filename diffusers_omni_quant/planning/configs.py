@@ -23,6 +23,7 @@ from .patterns import suggest, user_pattern_matches
 from .plan import Plan
 
 FORMAT_VERSION = 2
+PACKAGE = "diffusers_omni_quant"  # Named in every saved config, for whoever finds a model that does not load.
 GGUF_SUFFIX, SAFETENSORS_SUFFIX = ".gguf", ".safetensors"
 QUANT_TYPES = (*ggml.ENCODABLE, *ggml.RECIPES)
 
@@ -60,13 +61,19 @@ def _reference(argument: str, given: Reference | None) -> str | None:
     return None if given is None else os.fspath(given)
 
 
+def _without_query(reference: str) -> str:
+    """Only a URL has one. In a path, a question mark is a letter like any other."""
+    is_url = re.match(r"\s*(\w+://|(www\.)?(huggingface|hf)\.co/)", reference, re.IGNORECASE)
+    return reference.partition("?")[0] if is_url else reference
+
+
 def _last_part(reference: str) -> str:
-    return PureWindowsPath(reference.partition("?")[0]).name or "."
+    return PureWindowsPath(_without_query(reference)).name or "."
 
 
 def suffix_of(reference: str) -> str | None:
     """The kind of file that a reference shows that it names: by its end, or by a GGUF type after a colon."""
-    name = reference.partition("?")[0].lower()
+    name = _without_query(reference).lower()
     if re.search(r"\.gguf$|:(ud-)?[it]?q\d\w*$", name):
         return GGUF_SUFFIX
     return SAFETENSORS_SUFFIX if name.endswith((SAFETENSORS_SUFFIX, ".sft")) else None
@@ -153,7 +160,7 @@ class BaseConfig(QuantizationConfigMixin, TransformersConfigMixin):
         for argument in self.references:
             if data.get(argument) is not None:
                 data[argument] = _last_part(data[argument])
-        return data | {"quant_method": self.quant_method.value, "format_version": FORMAT_VERSION}
+        return data | {"quant_method": self.quant_method.value, "format_version": FORMAT_VERSION, "requires": PACKAGE}
 
     def to_diff_dict(self) -> dict[str, Any]:
         return self.to_dict()
@@ -164,7 +171,7 @@ class BaseConfig(QuantizationConfigMixin, TransformersConfigMixin):
 
     @classmethod
     def from_dict(cls, config_dict: Mapping[str, Any], return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
-        data = {key: value for key, value in config_dict.items() if key != "quant_method"}
+        data = {key: value for key, value in config_dict.items() if key not in ("quant_method", "requires")}
         version, plan = data.pop("format_version", 1), data.pop("plan", None)
         if version not in range(1, FORMAT_VERSION + 1):
             raise InputError(

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 from diffusers import PipelineQuantizationConfig
 
 from ..common.errors import InputError
-from ..common.strict_json import parse_json
+from ..common.strict_json import BYTE_ORDER_MARK, COMMENT_MARKS, parse_json
 from .configs import (
     CONFIGS,
     QUANT_TYPES,
@@ -56,7 +56,7 @@ def pipeline_config(spec: str | Mapping[str, Any] | BaseConfig) -> PipelineQuant
     and its key `"default"` covers the other transformers and text encoders. `"none"` gives None.
     """
     parsed: Any = spec
-    if isinstance(spec, str) and spec.lstrip().startswith(("{", "[", '"')):
+    if isinstance(spec, str) and is_json(spec):
         parsed = parse_json(spec, "the quantization settings")
 
     if isinstance(parsed, Mapping) and not any(str(key).lower() in _METHOD_KEYS for key in parsed):
@@ -82,6 +82,14 @@ def pipeline_config(spec: str | Mapping[str, Any] | BaseConfig) -> PipelineQuant
             raise InputError("A default that names a file stands for the transformer, which is also set by name.")
         components["transformer"], default = default, None
     return PipelineSpec(components, default)
+
+
+def is_json(text: str) -> bool:
+    """Whether it is meant as JSON, and not as a method or a file."""
+    start = text.removeprefix(BYTE_ORDER_MARK).lstrip()
+    if start.startswith(COMMENT_MARKS):  # A network path starts with two slashes too.
+        return "{" in start and not suffix_of(start)
+    return start.startswith(("{", "[", '"')) and not suffix_of(start)
 
 
 def as_config(spec: Spec | None) -> PipelineQuantizationConfig | None:

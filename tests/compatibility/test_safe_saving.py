@@ -7,17 +7,22 @@ import shutil
 import signal
 import sys
 import tempfile
+import threading
 import warnings
 from pathlib import Path
 
+import accelerate
 import diffusers
+import peft
 import pytest
 import torch
 
-from diffusers_omni_quant import FP8Config, miniature, report
+from diffusers_omni_quant import FP8Config, export_gguf, miniature, report
+from diffusers_omni_quant.cli import main
 from diffusers_omni_quant.common.staging import PREFIX, staged
+from diffusers_omni_quant.common.switching import JOURNAL, recover
 
-from .subjects import load_miniature
+from .subjects import draw, load_miniature
 
 pytestmark = pytest.mark.filterwarnings("ignore:This save replaces")
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs resource limits and fork")
@@ -28,11 +33,11 @@ def contents(folder):
 
 
 @contextlib.contextmanager
-def full_disk():
+def full_disk(room=100_000):
     import resource
 
     limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
     try:
         yield
     finally:
@@ -51,9 +56,22 @@ def test_a_full_disk_leaves_the_folder_as_it_was(part, source):
     pipeline = load_miniature(folder=source)
     pipeline.transformer.save_pretrained(source / "transformer", max_shard_size="1MB")
     before, saved = contents(source), getattr(load_miniature("gguf"), part) if part else load_miniature("gguf")
-    with full_disk(), pytest.raises(OSError):
+    with full_disk(), pytest.raises(OSError, match="disk is full"):
         saved.save_pretrained(source / part)
     assert contents(source) == before
+
+
+@posix
+def test_a_full_disk_keeps_the_old_picture_and_the_old_export(tmp_path, capsys):
+    for name in ("a.png", "a.gguf"):
+        (tmp_path / name).write_text("old")
+    before, flags = contents(tmp_path), ["--prompt", "a", "--steps", "1", "--height", "64", "--width", "64"]
+    with full_disk(room=500):
+        assert main(["generate", str(miniature.PATH), *flags, "--out", str(tmp_path / "a.png"), "--overwrite"]) == 2
+    assert "disk is full" in capsys.readouterr().err
+    with full_disk(), pytest.raises(OSError, match="disk is full"):
+        export_gguf(miniature.PATH, tmp_path / "a.gguf", quant_type="Q8_0", overwrite=True)
+    assert contents(tmp_path) == before
 
 
 def write(folder, text, then=lambda: None):
@@ -115,6 +133,139 @@ def test_a_terminated_run_removes_its_output(tmp_path):
 
     in_child(terminated)
     assert not contents(tmp_path)
+
+
+@posix
+@pytest.mark.filterwarnings("ignore:This process")
+@pytest.mark.parametrize("number", range(1, 6))
+def test_what_a_kill_left_never_overrules_a_later_write(number, written, tmp_path, monkeypatch, recwarn):
+    in_child(lambda: at_rename(number, lambda: os._exit(9), monkeypatch) or write(tmp_path, "new"))
+    (tmp_path / "outdated").unlink(missing_ok=True)
+    for name in ("config.json", "part/weights"):
+        (tmp_path / name).write_text("written since")
+    recover(tmp_path)
+    assert (tmp_path / "config.json").read_text() == (tmp_path / "part/weights").read_text() == "written since"
+    assert not (tmp_path / "outdated").exists()
+    if number > 1:
+        assert next(tmp_path.glob("interrupted-save-*/old/config.json")).read_text() == "old"
+        assert "interrupted-save-" in str(recwarn.pop(UserWarning).message)
+
+
+@posix
+@pytest.mark.filterwarnings("ignore:This process")
+@pytest.mark.parametrize("part", ["", "transformer", "text_encoder"])
+def test_a_folder_loads_as_it_did_after_a_kill(part, source, monkeypatch):
+    def killed():
+        at_rename(8, lambda: os._exit(9), monkeypatch)
+        with staged(source) as new:
+            for path in miniature.PATH.glob("[!_]*/*"):
+                (new / path.parent.name).mkdir(exist_ok=True)
+                (new / path.parent.name / path.name).write_text("new")
+            (new / "model_index.json").write_text("new")
+
+    pipeline = diffusers.DiffusionPipeline.from_pretrained(source)
+    in_child(killed)
+    assert not (source / "model_index.json").exists()
+    type(getattr(pipeline, part, pipeline)).from_pretrained(source / part)
+    assert all(
+        (source / path).read_bytes() == data
+        for path, data in contents(miniature.PATH).items()
+        if path.suffix == ".json"
+    )
+
+
+def test_a_journal_moves_nothing_outside_its_folder(tmp_path):
+    (folder := tmp_path / "model").mkdir()
+    (folder / JOURNAL).write_text('{"stage": "s", "moves": [["../planted", "file", null]]}')
+    with pytest.raises(OSError, match=f"delete .*{JOURNAL}"):
+        diffusers.DiffusionPipeline.from_pretrained(folder)
+
+
+@pytest.mark.parametrize("place", ["", "part"])
+def test_a_second_writer_waits_for_the_switch_of_the_first(place, written, tmp_path, monkeypatch):
+    def second():
+        with staged(tmp_path / place) as new:
+            ready.set()
+            go.wait()
+            (new / ("weights" if place else "config.json")).write_text("second")
+
+    def stall(*paths):
+        if not go.is_set():
+            go.set()
+            thread.join(0.3)
+        return rename(*paths)
+
+    ready, go, rename, thread = threading.Event(), threading.Event(), Path.rename, threading.Thread(target=second)
+    thread.start()
+    ready.wait()
+    monkeypatch.setattr(Path, "rename", stall)
+    write(tmp_path, "first")
+    thread.join()
+    texts = [(tmp_path / name).read_text() for name in ("config.json", "part/weights")]
+    assert texts == (["first", "second"] if place else ["second", "first"]) and not list(tmp_path.rglob(".*"))
+
+
+def test_a_folder_in_a_file_s_way_is_kept_and_so_are_permissions(written, tmp_path):
+    (tmp_path / "config.json").chmod(0o600)
+    mode = (tmp_path / "config.json").stat().st_mode
+    with pytest.raises(IsADirectoryError), staged(tmp_path) as new:
+        (new / "part").write_text("new")
+    assert contents(tmp_path) == written
+    write(tmp_path, "new")
+    assert (tmp_path / "config.json").stat().st_mode == mode
+
+
+def test_a_save_keeps_another_library_s_weights_and_names_the_package(tmp_path, recwarn):
+    (tmp_path / "model.safetensors").write_text("mine")
+    load_miniature().transformer.save_pretrained(tmp_path)
+    assert (tmp_path / "model.safetensors").read_text() == "mine"
+    assert '"requires": "diffusers_omni_quant"' in (tmp_path / "config.json").read_text()
+
+
+def with_adapter(name, target):
+    return lambda pipe: getattr(pipe, name).add_adapter(peft.LoraConfig(r=2, target_modules=[target]))
+
+
+def with_changed_copy(pipe):
+    pipe.transformer.dequantize().fuse_qkv_projections()
+    pipe.transformer.transformer_blocks[0].attn.to_qkv.weight.data += 1
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (with_adapter("text_encoder", "q_proj"), "text_encoder has adapters"),
+        (with_adapter("transformer", "x_embedder"), "transformer has adapters"),
+        (lambda pipe: accelerate.cpu_offload(pipe.vae, "cpu"), "vae is offloaded"),
+        (lambda pipe: pipe.transformer.transformer_blocks[0].attn.to_q.make_dense(), "to_q is not what"),
+        (lambda pipe: pipe.transformer.single_transformer_blocks.pop(-1), "is not what"),
+        (with_changed_copy, "to_qkv of transformer has changed"),
+    ],
+)
+def test_a_pipeline_that_would_not_load_again_is_refused(change, cause, tmp_path):
+    change(pipeline := load_miniature())
+    with pytest.raises(ValueError, match=cause):
+        pipeline.save_pretrained(tmp_path)
+    assert not contents(tmp_path)
+
+
+def test_fused_projections_save_right(tmp_path):
+    pipeline = load_miniature()
+    expected = draw(pipeline)
+    pipeline.transformer.fuse_qkv_projections()
+    pipeline.vae.fuse_qkv_projections()
+    pipeline.save_pretrained(tmp_path)
+    assert torch.equal(draw(diffusers.DiffusionPipeline.from_pretrained(tmp_path, dtype=torch.float32)), expected)
+
+
+def test_a_modular_pipeline_is_saved_whole_and_its_index_names_the_folder(tmp_path):
+    pipeline = diffusers.Flux2AutoBlocks().init_pipeline()
+    pipeline.update_components(transformer=load_miniature().transformer)
+    pipeline.save_pretrained(str(tmp_path))
+    assert PREFIX not in (tmp_path / "modular_model_index.json").read_text() + str(pipeline.config)
+    reloaded = diffusers.ModularPipeline.from_pretrained(str(tmp_path))
+    reloaded.load_components(["transformer"])
+    assert report(reloaded.transformer).components["model"].method == "omni_fp8"
 
 
 def test_a_run_in_progress_is_not_cleared(tmp_path):

@@ -225,7 +225,7 @@ def test_an_exported_file_is_what_comfyui_s_library_reads(tmp_path, setting, err
     for name, expected in original(source).items():
         values[name] = tensors[name].float()
         if (marker := tensors.get(name.removesuffix("weight") + "comfy_quant")) is not None:
-            settings = {key: value for key, value in json.loads(bytes(marker)).items() if key != "format"}
+            settings = {key: value for key, value in json.loads(bytes(marker)).items() if "convrot" in key}
             parameters = layout.Params(tensors[f"{name}_scale"], torch.float32, tuple(expected.shape), **settings)
             values[name] = layout.dequantize(tensors[name], parameters)
         assert relative_error(values[name], expected) < (1e-9 if marker is None else error), name

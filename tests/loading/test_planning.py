@@ -111,8 +111,7 @@ def test_a_large_component_of_another_kind_is_mentioned(monkeypatch):
 
 def test_a_second_denoiser_is_not_left_out_in_silence(saved_pipeline, tmp_path):
     kind, folder = saved_pipeline("wan")
-    with pytest.warns(UserWarning, match="leaves out the pipeline's transformer_2"):
-        config = GGUFConfig(export_gguf(folder, tmp_path / "high.gguf", quant_type="Q8_0"))
+    config = GGUFConfig(export_gguf(folder, tmp_path / "high.gguf", quant_type="Q8_0"))
     with pytest.warns(UserWarning, match="transformer_2 stays unquantized"):
         kind.from_pretrained(folder, quantization_config=pipeline_config(config))
     with warnings.catch_warnings():
