@@ -23,7 +23,9 @@ from .output import GATE_FAILED, SUCCESS, check_writable, complain, show
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=flags.MODEL_HELP)
-    parser.add_argument("--prompt", action="append", default=[], metavar="TEXT", help="may be repeated")
+    parser.add_argument(
+        "--prompt", type=flags.prompt, action="append", default=[], metavar="TEXT", help="may be repeated"
+    )
     parser.add_argument("--prompts-file", type=flags.path, metavar="FILE", help="plain text, a prompt on each line")
     flags.add_seed(parser)
     parser.add_argument(

@@ -17,6 +17,7 @@ from typing import Any
 from diffusers.utils import encode_video
 
 from ..common.errors import InputError
+from ..common.staging import staged_file
 from ..pipeline.calling import accepted_by, makes_video
 from ..pipeline.opening import Film, checked_class, draw, film
 from ..reporting.report import report
@@ -30,7 +31,7 @@ _USUAL_FPS = 16  # Wan's.
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=flags.MODEL_HELP)
-    parser.add_argument("--prompt", required=True, metavar="TEXT", help="what to draw")
+    parser.add_argument("--prompt", type=flags.prompt, required=True, metavar="TEXT", help="what to draw")
     flags.add_seed(parser)
     flags.add_out(parser, "FILE", "a PNG, JPEG or WebP file, or for a video an MP4 file", default=_DEFAULT_OUT)
     parser.add_argument(
@@ -75,11 +76,11 @@ def run(options: Namespace) -> int:
     start, call = time.perf_counter(), (pipe, options.prompt, options.seed, settings)
     frames, sound, sample_rate = film(*call) if is_video else Film([draw(*call)], None, None)
     seconds, (width, height) = time.perf_counter() - start, frames[0].size
-    out.parent.mkdir(parents=True, exist_ok=True)
-    if is_video:
-        encode_video(frames, fps, str(out.absolute()), sound, sample_rate)
-    else:
-        (frames[0] if out.suffix.lower() in (".png", ".webp") else frames[0].convert("RGB")).save(out)
+    with staged_file(out, options.overwrite) as new:
+        if is_video:
+            encode_video(frames, fps, str(new), sound, sample_rate)
+        else:
+            (frames[0] if out.suffix.lower() in (".png", ".webp") else frames[0].convert("RGB")).save(new)
 
     data = {"file": str(out), "width": width, "height": height, "frames": len(frames), "seed": options.seed}
     written = f"Wrote {out} ({width}x{height}, seed {options.seed}, {seconds:.1f} s)"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import json
 import math
 from pathlib import Path
 from typing import Any, NoReturn
@@ -13,7 +12,9 @@ from diffusers import DiffusionPipeline
 
 from ..common.errors import InputError, printable
 from ..common.sizes import parse_size
+from ..common.strict_json import parse_json
 from ..comparison.metrics import SMALLEST_SIDE
+from ..pipeline.arguments import check_text
 from ..pipeline.calling import read_picture
 from ..pipeline.opening import OFFLOAD_MODES, SEED_LIMIT, checked_device, load_pipeline, offloaded
 from ..planning.spec import Spec, as_config
@@ -72,6 +73,14 @@ def size(text: str) -> int:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
+def prompt(text: str) -> str:
+    try:
+        check_text(text, "This")
+    except InputError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    return text
+
+
 def path(text: str) -> Path:
     return Path(text).expanduser()
 
@@ -80,10 +89,11 @@ def assignment(text: str) -> tuple[str, Any]:
     name, equals, value = text.partition("=")
     if not (equals and name.strip()):
         raise argparse.ArgumentTypeError(f"{text!r} is not NAME=VALUE")
+    name = name.strip().replace("-", "_")
     try:
-        return name.strip().replace("-", "_"), json.loads(value.lower() if value in ("True", "False") else value)
-    except ValueError:
-        return name.strip().replace("-", "_"), value
+        return name, parse_json(value.lower() if value in ("True", "False") else value, name)
+    except InputError:  # If the argument takes no text, the check of the call says what is wrong with the JSON.
+        return name, value
 
 
 def add_quantization(parser: argparse.ArgumentParser, several: bool = False) -> None:
@@ -125,7 +135,7 @@ def add_call(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument("--guidance", "--guidance-scale", dest="guidance_scale", type=number, metavar="X")
     group.add_argument("--frames", dest="num_frames", type=positive_integer, metavar="N", help="of a video")
-    group.add_argument("--negative-prompt", metavar="TEXT")
+    group.add_argument("--negative-prompt", type=prompt, metavar="TEXT")
     group.add_argument("--true-cfg-scale", type=number, metavar="X", help="guidance by the negative prompt")
     group.add_argument("--image", type=path, action="append", metavar="FILE", help="an input picture; may be repeated")
     group.add_argument("--mask", type=path, metavar="FILE", help="white where the input picture is to change")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -14,27 +13,27 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from ..common.errors import InputError
+from ..common.staging import staged_file
 from .runs import Run
 
 METADATA_KEY = "omni_quant_baseline"
-_IMPLIED = {"dtype": "bfloat16"}  # By a file that does not say.
 
 
-def save_baseline(path: Path, run: Run, inputs: dict[str, Any]) -> None:
+def save_baseline(path: Path, run: Run, inputs: dict[str, Any], weights: list[str]) -> None:
     tensors = {f"image.{i}": torch.from_numpy(np.array(frames)).squeeze(0) for i, frames in enumerate(run.frames)}
     tensors |= {f"embedding.{i}": embedding for i, embedding in enumerate(run.embeddings)}
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        partial = Path(folder, path.name)
-        save_file(tensors, partial, {METADATA_KEY: json.dumps({"inputs": inputs, "costs": run.costs()})})
-        partial.replace(path)
+    with staged_file(path, overwrite=False) as new:
+        save_file(
+            tensors, new, {METADATA_KEY: json.dumps({"inputs": inputs, "weights": weights, "costs": run.costs()})}
+        )
 
 
 def _frames(pixels: torch.Tensor) -> list[Image.Image]:
     return [Image.fromarray(frame.numpy()) for frame in pixels.reshape(-1, *pixels.shape[-3:])]
 
 
-def load_baseline(path: Path, inputs: dict[str, Any]) -> Run:
-    """The saved run, provided that it was made from the same `inputs`."""
+def load_baseline(path: Path, inputs: dict[str, Any], weights: list[str]) -> Run:
+    """The saved run, provided that it was made from the same `inputs`, with `weights` of the same identities."""
     try:
         with safe_open(path, "pt") as file:
             saved = json.loads((file.metadata() or {})[METADATA_KEY])
@@ -47,6 +46,9 @@ def load_baseline(path: Path, inputs: dict[str, Any]) -> Run:
     except (SafetensorError, OSError, KeyError, TypeError, ValueError) as error:
         raise InputError(f"{path} is not a baseline saved by `compare`; name a new file.") from error
     for key, value in inputs.items():
-        if (before := saved["inputs"].get(key, _IMPLIED.get(key))) != value:
+        if (before := saved["inputs"].get(key)) != value:
             raise InputError(f"The baseline {path} was made with {key} {before!r}, not {value!r}; name a new file.")
+    if saved.get("weights") != weights:
+        cause = "was made before the model or a LoRA changed" if "weights" in saved else "does not record its weights"
+        raise InputError(f"The baseline {path} {cause}; delete it, or name a new file.")
     return run

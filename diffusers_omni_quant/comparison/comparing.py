@@ -17,6 +17,7 @@ from PIL.Image import Image
 
 from ..common.errors import InputError
 from ..hosts.models import config_of, is_pipeline, models_of
+from ..pipeline.arguments import check_text
 from ..pipeline.calling import check_call
 from ..pipeline.components import is_ours, named_and_default
 from ..pipeline.in_place import quantize
@@ -32,10 +33,11 @@ from ..pipeline.opening import (
     scaled_loras,
 )
 from ..planning.configs import BaseConfig
-from ..planning.spec import Spec, as_config
+from ..planning.spec import Spec, as_config, is_json
 from ..reporting.preview import preview
 from ..reporting.report import Report, report
 from .baseline import load_baseline, save_baseline
+from .identity import identity_of
 from .loaded import check_settings, parked, twin_of
 from .metrics import SMALLEST_SIDE, Metrics
 from .result import Comparison
@@ -55,7 +57,7 @@ def _words(config: Any) -> str:
 
 
 def _label(spec: Any, config: Any) -> str:
-    if isinstance(spec, str) and not spec.lstrip().startswith("{") and "/" not in spec:
+    if isinstance(spec, str) and not is_json(spec) and "/" not in spec:
         return spec
     if is_pipeline(spec):
         configs = {name: config_of(model) for name, model in models_of(spec).items()}
@@ -65,8 +67,8 @@ def _label(spec: Any, config: Any) -> str:
     return "; ".join([*([_words(default)] if default else []), *parts]) or str(config.quant_backend)
 
 
-def _identity(source: str | os.PathLike[str]) -> str:
-    """One spelling for a local path, so that a baseline is recognised from any working directory."""
+def _one_spelling(source: str | os.PathLike[str]) -> str:
+    """Of a local path, so that a baseline is recognised from any working directory."""
     return str(Path(source).resolve() if Path(source).exists() else source)
 
 
@@ -89,7 +91,7 @@ def _checked_folder(model: Source, configs: list[Any], settings: dict[str, Any],
         _check_baseline(preview(model), os.fspath(model))
         for config in configs:
             preview(model, config)
-    return _identity(model)
+    return _one_spelling(model)
 
 
 def _checked_pipeline(pipe: Any, configs: list[Any], settings: dict[str, Any], dtype: torch.dtype | None) -> str:
@@ -101,13 +103,13 @@ def _checked_pipeline(pipe: Any, configs: list[Any], settings: dict[str, Any], d
     _check_baseline(report(pipe), "this pipeline")
     for config in configs:
         check_settings(pipe, config)
-    return _identity(pipe.name_or_path) if pipe.name_or_path else type(pipe).__name__
+    return _one_spelling(pipe.name_or_path) if pipe.name_or_path else type(pipe).__name__
 
 
 def _describe(settings: dict[str, Any]) -> dict[str, Any]:
     """The settings as they will read after a trip through JSON."""
     for side in ("height", "width"):
-        if settings.get(side) is not None and settings[side] < SMALLEST_SIDE:
+        if isinstance(settings.get(side), int) and settings[side] < SMALLEST_SIDE:
             raise InputError(f"The metrics need a {side} of at least {SMALLEST_SIDE} pixels, not {settings[side]}.")
     try:
         return json.loads(json.dumps(settings, default=_picture_digest))
@@ -157,7 +159,9 @@ def compare(
     prompts = [prompts] if isinstance(prompts, str) else list(prompts)
     if not configs or not prompts:
         raise InputError("A comparison needs a prompt, and at least one setting besides BF16, which is always run.")
-    loras = [{"source": _identity(source), "scale": scale} for source, scale in scaled_loras(lora, lora_scale)]
+    for prompt in prompts:
+        check_text(prompt, "A prompt")
+    loras = [{"source": _one_spelling(source), "scale": scale} for source, scale in scaled_loras(lora, lora_scale)]
     check_sources(*(source for source, _ in scaled_loras(lora, lora_scale)))
     check_offload(offload)
     check_offload(baseline_offload)
@@ -192,14 +196,16 @@ def compare(
         for pipe in filter(is_pipeline, (model, *configs)):
             stack.enter_context(parked(pipe))
         path = None if baseline is None else Path(baseline).expanduser()
+        sources = () if path is None else (model, *(source for source, _ in scaled_loras(lora, lora_scale)))
+        weights = [identity_of(source, local_files_only) for source in sources]
         if path is not None and path.exists():
-            reference = load_baseline(path, inputs)
+            reference = load_baseline(path, inputs, weights)
         else:
             if path is not None:
                 path.parent.mkdir(parents=True, exist_ok=True)
             reference = run(None, _DTYPE_LABELS.get(dtype, str(dtype)), baseline_offload or offload)
             if path is not None:
-                save_baseline(path, reference, inputs)
+                save_baseline(path, reference, inputs, weights)
 
         scored = []
         for number, (label, config) in enumerate(labelled, 1):

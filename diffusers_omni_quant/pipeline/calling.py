@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import os
 import re
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,12 +15,15 @@ from PIL import Image, ImageOps
 
 from ..common.errors import InputError
 from ..planning.patterns import suggest
+from .arguments import check_argument
 
 _NEEDS = {
     "image": re.compile("Edit|Img2Img|Inpaint|Fill|ImageToVideo|Layered|Upscale"),
     "mask_image": re.compile("Inpaint|Fill"),
 }
 _SET_HERE = ("prompt", "generator")
+LARGEST_SIDE = 8192
+MOST_PIXELS = LARGEST_SIDE**2
 
 
 def pipeline_class(model: str | os.PathLike[str], local_files_only: bool = False) -> Any:
@@ -29,7 +33,10 @@ def pipeline_class(model: str | os.PathLike[str], local_files_only: bool = False
 
 
 def accepted_by(kind: type) -> Mapping[str, inspect.Parameter]:
-    return inspect.signature(kind.__call__).parameters
+    try:
+        return inspect.signature(kind.__call__, eval_str=True).parameters
+    except (NameError, AttributeError, TypeError):  # An annotation that only a type checker can follow.
+        return inspect.signature(kind.__call__).parameters
 
 
 def makes_video(kind: type) -> bool:
@@ -42,6 +49,10 @@ def check_call(kind: type, settings: Mapping[str, Any]) -> None:
         raise InputError(f"{name} takes no {unknown!r} argument. {suggest(unknown, list(accepted)[1:])}")
     if reserved := next((key for key in settings if key in _SET_HERE), None):
         raise InputError(f"{reserved!r} is set by the command itself.")
+    for key, value in settings.items():
+        check_argument(accepted[key], value)
+        if key in ("height", "width") and isinstance(value, int) and not 0 < value <= LARGEST_SIDE:
+            raise InputError(f"A picture's {key} is from 1 to {LARGEST_SIDE} pixels, not {value}.")
     for key, expression in _NEEDS.items():
         if key in accepted and key not in settings and expression.search(name):
             raise InputError(f"{name} needs an input: give --{key.removesuffix('_image')}.")
@@ -55,9 +66,23 @@ def check_call(kind: type, settings: Mapping[str, Any]) -> None:
             raise InputError(f"{name} ignores a negative prompt unless true_cfg_scale is above 1.")
 
 
+def _open_picture(path: Path) -> Image.Image:
+    """A small file can stand for more pixels than there is memory, so its size is checked before it is decoded."""
+    too_large = InputError(f"{path} has more pixels than {LARGEST_SIDE}x{LARGEST_SIDE}. Scale it down.")
+    try:
+        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+            file = Image.open(path)
+    except Image.DecompressionBombError:
+        raise too_large from None
+    if file.width * file.height > MOST_PIXELS:
+        file.close()
+        raise too_large
+    return file
+
+
 def read_picture(path: Path, is_mask: bool = False) -> Image.Image:
     """Upright, and as it looks: on white where it is transparent, or for a mask on black."""
-    with Image.open(path) as file:
+    with _open_picture(path) as file:
         picture = ImageOps.exif_transpose(file)
         if picture.mode.startswith("I"):  # Pillow would clip 16 bits to 8, not scale them.
             picture = picture.point(lambda value: value / 257)

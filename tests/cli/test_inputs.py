@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import av
@@ -32,6 +33,39 @@ def test_a_picture_is_read_as_it_looks(tmp_path):
         assert read_picture(tmp_path / name).tobytes() == upright.tobytes(), name
     Image.new("I;16", (2, 2), 257 * 100).save(tmp_path / "deep.png")
     assert read_picture(tmp_path / "deep.png").getpixel((0, 0)) == (100, 100, 100)
+
+
+@pytest.mark.parametrize("side", [8193, 10_000, 20_000])
+def test_a_huge_picture_gets_one_line(omni_quant, side, recwarn):
+    Path("huge.pbm").write_text(f"P4 {side} {side} ")
+    outcome = omni_quant("generate", miniature.PATH, *DRAW, "--image", "huge.pbm")
+    assert outcome.code == 2 and "huge.pbm has more pixels than 8192x8192" in outcome.err and not recwarn
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows allows no such name")
+@pytest.mark.parametrize(("name", "setting"), [("m.gguf", "Q8_0"), ("m.safetensors", "int8")])
+def test_a_question_mark_in_a_folder_s_name_changes_nothing(drawn, omni_quant, name, setting):
+    model = shutil.copytree(miniature.PATH, Path("secret?x=1/model?"))
+    assert omni_quant("quantize", model, "--quantization", setting, "--out", file := model.with_name(name)).code == 0
+    assert drawn("--quantization", file, model=model) == drawn("--quantization", shutil.copy(file, name))
+    assert omni_quant("inspect", file).code == 0
+    assert omni_quant("quantize", model, "--quantization", file, "--out", "saved?").code == 0
+    config = Path("saved?/transformer/config.json").read_text()
+    assert name in config and "secret" not in config
+
+
+def test_json_reads_with_a_byte_order_mark_and_a_comment_is_named(drawn, omni_quant):
+    shutil.copytree(miniature.PATH, "model")
+    for path in (Path("model/model_index.json"), *Path("model").glob("[!t]*/*config.json")):
+        path.write_text(path.read_text(), encoding="utf-8-sig")
+    for path in (Path("model/transformer/config.json"), Path("model/text_encoder/config.json")):
+        path.write_text(path.read_text(), encoding="utf-16")  # As PowerShell's `>` writes.
+    assert drawn("--quantization", '\ufeff{"method": "fp8"}', model="model") == drawn("--quantization", "fp8")
+    Path("picture.png").unlink()
+    for text in ('// mine\n{"method": "fp8"}', '{"method": "fp8"} # mine', '{/* mine */ "method": "fp8"}'):
+        assert "comment on line 1" in omni_quant("generate", "model", *DRAW, "--quantization", text).err
+    path.write_text("{\n// mine\n}")
+    assert "comment on line 2" in omni_quant("generate", "model", *DRAW, "--quantization", "fp8").err
 
 
 def test_input_pictures_reach_the_pipeline(drawn):

@@ -43,13 +43,29 @@ MISTAKES = {
     "quantize MODEL --calibrate --size 3MiB --out kept/mine.gguf": "--overwrite",
     "quantize MODEL --quantization Q8_0 --dtype float16 --out new.gguf": "keeps the checkpoint's dtype",
     "generate MODEL --prompt a --device cuda:99": "choose from cpu",
+    "generate MODEL --prompt caf\udce9": "not UTF-8",
+    "compare MODEL --prompt caf\udce9 --quantization fp8": "not UTF-8",
+    "generate MODEL --prompt a --height 100000": "8192",
+    "generate MODEL --prompt a --set width=100000": "8192",
+    "generate MODEL --prompt a --set num_inference_steps=many": "takes a whole number, not 'many'",
+    "generate MODEL --prompt a --set max_sequence_length=1.5": "takes a whole number",
+    "generate MODEL --prompt a --set max_sequence_length=null": "takes a whole number",
+    "generate MODEL --prompt a --set guidance_scale=true": "takes a number",
+    "generate MODEL --prompt a --set guidance_scale=NaN": "finite",
+    "generate MODEL --prompt a --set sigmas=1": "a JSON list (each item a number)",
+    "generate MODEL --prompt a --set 'sigmas=[1 /* first */]'": "comment",
+    "generate MODEL --prompt a --set latents=[1]": "Tensor",
+    "compare MODEL --prompt a --quantization fp8 --set height=tall": "whole number",
+    """quantize MODEL --quantization '{"transformer": "fp8", "vea": null}' --out a.safetensors""": "'vae'",
+    """quantize MODEL --quantization '{"transformer": null, "default": "fp8"}' --out a.safetensors""": "quantize none",
+    """quantize MODEL --quantization '{"method": "Q8_0", "ignored_layers": "to_z"}' --out a.gguf""": "matches no layer",
     "generate MODEL --prompt a --fps 8": "is for video",
     "inspect kept/mine.gguf": "mine.gguf",
     "inspect MODEL --gpu-memory lots": "lots",
 }
 
 
-@pytest.mark.parametrize(("command", "cause"), MISTAKES.items(), ids=list(MISTAKES))
+@pytest.mark.parametrize(("command", "cause"), MISTAKES.items(), ids=map(ascii, MISTAKES))
 def test_a_mistake_is_one_line_and_changes_no_file(omni_quant, command, cause):
     Path("kept").mkdir()
     kept = {Path("kept/comparison.png"), Path("kept/mine.gguf")}

@@ -1,15 +1,19 @@
 import json
+import shutil
 import weakref
 
+import diffusers
 import pytest
 import torch
 from PIL import Image
 
 from diffusers_omni_quant import miniature, pipeline_config
 from diffusers_omni_quant.comparison import compare, comparing
+from diffusers_omni_quant.comparison.identity import identity_of
 from diffusers_omni_quant.comparison.sheet import difference
 from diffusers_omni_quant.pipeline.opening import draw, load_pipeline
 from tests.comparison.support import QUICK, write_lora
+from tests.support.hub import hub  # noqa: F401
 from tests.support.pipelines import build_pipeline
 
 PROMPT = "a red circle on blue [/bold] <script>alert(1)</script>"
@@ -54,7 +58,7 @@ def test_the_result_prints_displays_and_saves_with_prompts_as_text(tmp_path):
     comparison.save(tmp_path)
     assert json.loads((tmp_path / "comparison.json").read_text()) == comparison.to_dict()
     assert Image.open(tmp_path / "comparison.png").tobytes() == comparison.sheet().tobytes()
-    with pytest.raises(FileExistsError, match="overwrite=True"):
+    with pytest.raises(FileExistsError, match="overwrite"):
         comparison.save(tmp_path)
 
 
@@ -67,6 +71,34 @@ def test_a_saved_baseline_stands_in_for_bf16_only_for_the_same_inputs(tmp_path, 
 
     with pytest.raises(ValueError, match="made with seed 0, not 1"):
         compare(miniature.PATH, "fp8", PROMPT, seed=1, **keywords)
+
+
+@pytest.mark.parametrize("changed", ["folder", "loaded", "lora"])
+def test_a_baseline_is_refused_once_the_weights_have_changed(changed, tmp_path):
+    folder = shutil.copytree(miniature.PATH, tmp_path / "model", ignore=shutil.ignore_patterns("__*"))
+    pipe = diffusers.DiffusionPipeline.from_pretrained(folder, dtype=torch.bfloat16)
+    lora = write_lora(tmp_path / "lora.safetensors")
+    keywords = {"baseline": folder / "bf16.safetensors", "lora": lora if changed == "lora" else None, **QUICK}
+    model = pipe if changed == "loaded" else folder
+    first, second = (compare(model, TRANSFORMER_ONLY, PROMPT, **keywords).to_dict() for _ in range(2))
+    assert second["baseline"] == first["baseline"]
+    pipe.transformer.proj_out.weight.data *= 1.3
+    if changed == "folder":
+        pipe.transformer.save_pretrained(folder / "transformer")
+    if changed == "lora":
+        lora.write_bytes(lora.read_bytes()[:-4] + bytes(4))
+    with pytest.raises(ValueError, match="before the model or a LoRA changed"):
+        compare(model, TRANSFORMER_ONLY, PROMPT, **keywords)
+
+
+def test_a_repository_is_known_by_its_commit(hub, tmp_path):  # noqa: F811
+    (index := tmp_path / "repo/model_index.json").parent.mkdir()
+    index.write_text("{}")
+    hub.add("maker/base", index.parent)
+    first = identity_of("maker/base", local_files_only=False)
+    assert identity_of("maker/base", local_files_only=True) == first
+    index.with_name("weights").write_text("new")
+    assert identity_of("maker/base", local_files_only=False) != first
 
 
 def test_another_file_is_neither_taken_for_a_baseline_nor_replaced(tmp_path):
