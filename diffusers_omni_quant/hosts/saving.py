@@ -34,16 +34,18 @@ _WEIGHTS = re.compile(
 
 _LOCATION = "pretrained_model_name_or_path"
 
-_is_staged: ContextVar[bool] = ContextVar("is_staged", default=False)
+_stage: ContextVar[Path | None] = ContextVar("stage", default=None)
 
 
 def save_pretrained(original: Callable[..., Any], saved: Any, /, *args: Any, **kwargs: Any) -> Any:
     models = {name: model for name, model in models_of(saved).items() if hasattr(model, "save_pretrained")}
-    if _is_staged.get() or not any(map(has_our_layers, models.values())):
+    if not any(map(has_our_layers, models.values())):
         return original(saved, *args, **kwargs)
     given = inspect.signature(original).bind(saved, *args, **kwargs)
     target, variant = given.arguments["save_directory"], given.arguments.get("variant")
     folder = Path(target)
+    if _stage.get() in (folder, *folder.parents):  # A component of a pipeline that is being saved.
+        return original(saved, *args, **kwargs)
     recover(folder)
     # By itself, a transformers model saves only its adapter, which is what training scripts ask of it.
     if not (isinstance(saved, transformers.PreTrainedModel) and getattr(saved, "_hf_peft_config_loaded", False)):
@@ -51,15 +53,14 @@ def save_pretrained(original: Callable[..., Any], saved: Any, /, *args: Any, **k
             check_savable(model, name if is_pipeline(saved) else type(model).__name__)
         for name, model in quantized_models(saved).items():
             _check_place(model, folder / name if is_pipeline(saved) else folder, variant)
-    token = _is_staged.set(True)
-    try:
-        # The hosts delete old shards before they write, and write the config before the weights.
-        with staged(folder, lambda new: _outdated_weights(new, folder)) as new, _without_local_paths(saved):
-            given.arguments["save_directory"] = str(new)
+    # The hosts delete old shards before they write, and write the config before the weights.
+    with staged(folder, lambda new: _outdated_weights(new, folder)) as new, _without_local_paths(saved):
+        given.arguments["save_directory"], token = str(new), _stage.set(new)
+        try:
             with _indexed_at(saved, new, os.fspath(target)):
                 return original(*given.args, **given.kwargs)
-    finally:
-        _is_staged.reset(token)
+        finally:
+            _stage.reset(token)
 
 
 def _weights_in(folder: Path, of_diffusers: bool) -> dict[str, str | None]:
