@@ -22,7 +22,7 @@ from ..hosts.transformers import models as transformers_models
 from ..layers import Absent, packed_layers
 from ..loading.load import Load
 from ..pipeline.components import Place, assign, build, model_classes, named_and_default, share_out_patterns
-from ..placement.layout import is_denoiser
+from ..placement.roles import is_denoiser
 from ..planning.configs import BaseConfig
 from ..planning.plan import Plan
 from ..planning.planner import check_config, plan_online
@@ -45,7 +45,7 @@ class Transformer(NamedTuple):
 
 def open_transformers(source: Any, spec: Spec | BaseConfig | None, check: Check) -> dict[str, Transformer]:
     """By component name. `check` refuses a config that the file cannot hold. No dense weight is read."""
-    settings = as_config(spec)  # type: ignore[arg-type]
+    settings = as_config(spec)
     if isinstance(source, str | os.PathLike):
         return _saved(source, settings, check)
     models = models_of(source) if isinstance(source, nn.Module) or is_pipeline(source) else {}

@@ -63,7 +63,8 @@ def _write(path: Path, metadata: Mapping[str, Any], tensors: Sequence[PendingTen
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
-        (file,) = writer.fout or ()
+        assert writer.fout is not None
+        (file,) = writer.fout
         with tqdm(desc=label, total=sum(tensor.nbytes for tensor in tensors), unit="B", unit_scale=True) as progress:
             for tensor in tensors:
                 writer.write_padding(file, file.tell())
