@@ -22,7 +22,7 @@ from ..hosts.transformers import models as transformers_models
 from ..layers import Absent, packed_layers
 from ..loading.load import Load
 from ..pipeline.components import Place, assign, build, model_classes, named_and_default, share_out_patterns
-from ..placement.roles import is_denoiser
+from ..placement import is_denoiser
 from ..planning.configs import BaseConfig
 from ..planning.plan import Plan
 from ..planning.planner import check_config, plan_online
