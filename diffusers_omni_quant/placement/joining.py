@@ -172,8 +172,8 @@ def _footprint(name: str, model: nn.Module) -> Footprint:
     if (member := member_of(model)) is None or any(tensor.is_meta for tensor in model.parameters()):
         return footprint_of(name, model)
     with member.scheduler.lock:
-        if member.refresh():
-            member.scheduler.end_turn()
+        member.scheduler.end_turn()
+        member.refresh()
     mappings = system.Mappings()
     for part in member.parts.values():
         part.find_files(mappings)
@@ -262,7 +262,7 @@ def unplace(model: nn.Module) -> None:
     """The model leaves its placements. Unless it is wholly on the GPU, it goes to the CPU."""
     if (member := member_of(model)) is not None:
         member.refresh()
-        is_whole = len(member.resident_parts) == len(member.parts)
+        is_whole = member.is_resident
         with leaving(model, member.scheduler.card.device if is_whole else torch.device("cpu")):
             if not is_whole:
                 nn.Module.to(model, "cpu")

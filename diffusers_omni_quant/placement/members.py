@@ -82,6 +82,10 @@ class Member:
     def resident_parts(self) -> list[Part]:
         return [part for part in self.parts.values() if part.is_resident]
 
+    @property
+    def is_resident(self) -> bool:
+        return bool(self.parts) and all(part.is_resident for part in self.parts.values())
+
     def adopt(self, path: str, held: Held, mappings: Mappings) -> Part:
         """The part with these tensors: the one that there is, if nothing has replaced them."""
         known = self.parts.get(path)

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from ..common.cpu_memory import to_host
+from ..common.interrupts import uninterrupted
 from ..layers import PackedWeight
 from ..weights.sources.file import Extent
 from .card import Card
@@ -133,8 +134,9 @@ class Part:
         self.notice_writes()
         if copy is not self.copy or self._checksum is None or not torch.equal(self._checksum, _checksum(self.tensors)):
             copy.fill(self.tensors)
-        self.copy, self.is_resident, self._checksum = copy, False, None
-        self._point_at(copy.tensors)
+        with uninterrupted():
+            self.copy, self.is_resident, self._checksum = copy, False, None
+            self._point_at(copy.tensors)
 
     def borrow(self, views: Sequence[torch.Tensor]) -> None:
         """Use the ring's memory for one call."""
@@ -159,8 +161,8 @@ class Part:
 
     def lift(self) -> None:
         """The first half of repacking a resident part: through CPU memory, which frees its allocation."""
-        self._point_at([to_host(tensor.data) for tensor in self.tensors])
         self.is_resident = self.is_adopted = False
+        self._point_at([to_host(tensor.data) for tensor in self.tensors])
 
     def set_down(self, card: Card) -> None:
         self._point_at([card.into_gaps(tensor.data) for tensor in self.tensors])

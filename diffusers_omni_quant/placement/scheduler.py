@@ -221,7 +221,7 @@ class Scheduler:
 
     def _arrange(self, terms: _Terms, others: int) -> Turn:
         plan, running, leaving = self._plan(terms, others)
-        is_settled = not leaving and all(part.is_resident for each in running for part in each.parts.values())
+        is_settled = not leaving and all(each.is_resident for each in running)
         if not is_settled and _refresh(
             [each for each in self.members if each not in self._unmovable() or each in running]
         ):

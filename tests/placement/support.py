@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import functools
 
@@ -44,6 +45,21 @@ def assert_same(resident, pipeline, **changes):
     expected = draw(resident, **changes)
     assert torch.equal(draw(pipeline, **changes), expected)
     return expected
+
+
+@contextlib.contextmanager
+def hard_cap(size):
+    """On a GPU, the allocator gives no more than this beyond what it has given."""
+    if not torch.cuda.is_available():
+        yield
+        return
+    torch.cuda.empty_cache()
+    total = torch.cuda.get_device_properties(0).total_memory
+    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + size) / total)
+    try:
+        yield
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
 
 
 def members_of(pipeline):
