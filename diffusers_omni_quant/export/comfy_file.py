@@ -25,7 +25,7 @@ from ..weights.checkpoints.renaming import file_groups, in_file_order
 from ..weights.checkpoints.stored import PLAIN_TYPES, Stored, joined
 from ..weights.payload import make_payload
 from .opening import Transformer, open_transformers
-from .writing import finite, joined_plan, write_files
+from .writing import finite, joined_plan, with_extras, write_files
 
 
 class _Entry(NamedTuple):
@@ -47,10 +47,12 @@ def check_for_comfy(config: BaseConfig) -> None:
 
 
 def _write_transformer(transformer: Transformer, path: Path) -> None:
-    model, plan, tensors = transformer.model, transformer.plan, transformer.tensors()
-    family, entries = family_of(type(model)), list[_Entry]()
+    kind, plan, entries = type(transformer.model), transformer.plan, list[_Entry]()
+    tensors = with_extras(transformer, family := family_of(kind))
     if not family.architecture:
-        warnings.warn(f"The file keeps the diffusers names of {family.name}, which ComfyUI may not know.", stacklevel=2)
+        warnings.warn(
+            f"The file keeps the diffusers names of {kind.__name__}, which ComfyUI may not know.", stacklevel=2
+        )
     for name, parts, rule in file_groups(list(tensors), family):
         stored = in_file_order(joined([tensors[part] for part in parts]), rule)
         if (layer := joined_plan(name, parts, plan)).format:
@@ -58,8 +60,6 @@ def _write_transformer(transformer: Transformer, path: Path) -> None:
         else:
             dtype = PLAIN_TYPES[stored.format]
             entries.append(_Entry(name, stored.format, stored.shape, functools.partial(finite, name, stored, dtype)))
-    flags = (marker for marker, setting in family.flags.items() if model.config.get(setting))
-    entries += [_Entry(marker, "F32", (0,), lambda: torch.zeros(0)) for marker in flags]
     _write(path, entries)
 
 

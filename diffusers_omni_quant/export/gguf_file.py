@@ -23,7 +23,7 @@ from ..weights.checkpoints.renaming import file_groups, in_file_order
 from ..weights.checkpoints.stored import PLAIN_TYPES, Stored, joined
 from ..weights.payload import make_payload
 from .opening import Transformer, open_transformers
-from .writing import finite, joined_plan, write_files
+from .writing import finite, joined_plan, with_extras, write_files
 
 _GGML_QUANTIZATION_VERSION = 2
 
@@ -62,11 +62,12 @@ def check_for_gguf(config: BaseConfig) -> None:
 
 
 def _write_transformer(transformer: Transformer, path: Path) -> None:
-    model, tensors = transformer.model, transformer.tensors()
-    family = diffusers_models.family_of(type(model))
+    kind = type(transformer.model)
+    family = diffusers_models.family_of(kind)
+    tensors = with_extras(transformer, family)
     if not family.architecture:
         warnings.warn(
-            f"The file keeps the diffusers names of {family.name}. ComfyUI-GGUF does not know that architecture.",
+            f"The file keeps the diffusers names of {kind.__name__}. ComfyUI-GGUF does not know that architecture.",
             stacklevel=2,
         )
     pending = []
@@ -75,8 +76,6 @@ def _write_transformer(transformer: Transformer, path: Path) -> None:
             warnings.warn(f"The parts of {name} differ in type, so it is written unquantized.", stacklevel=2)
         stored = in_file_order(joined([tensors[part] for part in parts]), rule)
         pending.append(_pending(name, stored, joined_plan(name, parts, transformer.plan).format))
-    flags = (marker for marker, setting in family.flags.items() if model.config.get(setting))
-    pending += [ggml.PendingTensor(marker, "F32", (0,), lambda: torch.zeros(0)) for marker in flags]
     quant_type = getattr(transformer.config, "quant_type", None)
     ggml.write_file(path, _metadata(family, pending, quant_type), pending, overwrite=False)
 

@@ -10,9 +10,10 @@ import torch
 
 from ..common.errors import InputError
 from ..common.staging import check_vacant, staged
+from ..families import Family
 from ..planning.plan import LayerPlan, Plan
 from ..products import DENSE
-from ..weights.checkpoints.stored import Stored
+from ..weights.checkpoints.stored import Stored, in_memory
 from .opening import Transformer
 
 
@@ -49,3 +50,11 @@ def finite(name: str, stored: Stored, dtype: torch.dtype) -> torch.Tensor:
     if not bool(values.isfinite().all()):
         raise InputError(f"Cannot export {name}: it has values that are not finite.")
     return values
+
+
+def with_extras(transformer: Transformer, family: Family) -> dict[str, Stored]:
+    """The model's tensors, with the markers and the buffers that ComfyUI looks for."""
+    model = transformer.model
+    flags = {marker: torch.zeros(0) for marker, setting in family.flags.items() if model.config.get(setting)}
+    buffers = {name: model.get_buffer(name).float() for name in family.exported_buffers}
+    return transformer.tensors() | {name: in_memory(tensor) for name, tensor in (flags | buffers).items()}

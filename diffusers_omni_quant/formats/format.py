@@ -22,6 +22,8 @@ class Payload(NamedTuple):
 
 class Format:
     name: str
+    scales_input = False
+    """Whether the layer has a factor for each column of its input, which the payload does not include."""
 
     def row_bytes(self, columns: int) -> int:
         """Raises ValueError for a width that the format cannot hold."""

@@ -10,7 +10,8 @@ from ..kernels.rows import RowCode
 from .eight_bit import EightBit
 from .format import Payload
 
-ROTATIONS = (None, 64, 16, 4, 1)  # None is the one that this package gives a width. Files may have the others.
+# None is the one that this package gives a width. Files may have the others.
+ROTATIONS = (None, 1024, 64, 16, 4, 1)
 
 
 def rotation_suffix(columns: int, rotation: int) -> str:

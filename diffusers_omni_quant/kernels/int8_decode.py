@@ -84,7 +84,7 @@ def _launch_thin(
     out = x.new_empty((tokens, width))
     _thin_launcher(
         (tokens, -(-width // _ROWS), 1), _WARPS, out, x.contiguous(), codes.contiguous(), scales.contiguous(),
-        None if bias is None else bias.contiguous(), width, depth, rotation, _ROWS, _STEP,
+        None if bias is None else bias.contiguous(), width, depth, rotation, _ROWS, max(_STEP, rotation),
     )  # fmt: skip
     return out
 

@@ -11,7 +11,7 @@ import torch
 
 from .runtime import jit, tl
 
-GROUPS = (256, 64, 16, 4, 1)
+GROUPS = (1024, 256, 64, 16, 4, 1)
 
 
 def group_for(columns: int) -> int:
@@ -45,7 +45,7 @@ def rotate(values: tl.tensor, GROUP: tl.constexpr) -> tl.tensor:
     """`rotated` for a float32 tile whose elements, in order, are whole groups."""
     if GROUP > 1:
         values *= GROUP**-0.5
-        for digit in tl.static_range(4):
+        for digit in tl.static_range(5):
             if 4**digit < GROUP:
                 values = _rotate_digit(values, 4**digit)
     return values

@@ -147,7 +147,7 @@ class PackedWeight(nn.Module):
             destination[prefix + "weight"] = torch.empty(0, dtype=self.compute_dtype)
             destination.update({prefix + key: tensor for key, tensor in self._extra_state().items()})
         if _wants_dense_state.get():
-            for key in ("qweight", "scale", *self._extra_state()):
+            for key in ("qweight", *self._buffers, *self._extra_state()):
                 destination.pop(prefix + key, None)
             destination[prefix + "weight"] = self.weight
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import nn
 
+from ..common.errors import InputError
 from ..formats import FORMATS, Payload
 from ..kernels.rows import UNQUANTIZED
 from .base import PackedWeight
@@ -14,6 +15,8 @@ class QuantizedEmbedding(PackedWeight, nn.Embedding):  # type: ignore[override]
     dense_class = nn.Embedding
 
     def __init__(self, dense: nn.Embedding, format: str) -> None:
+        if FORMATS[format].scales_input:
+            raise InputError(f"A token table cannot be {format}: it has no input to scale.")
         nn.Module.__init__(self)
         for name in nn.Embedding.__constants__:
             setattr(self, name, getattr(dense, name))

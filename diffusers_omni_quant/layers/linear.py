@@ -18,6 +18,7 @@ from .base import PackedWeight
 from .sharing import rounded_once
 
 LOW_RANK_KEYS = ("delta_down", "delta_up")  # Without "lora" in them, or peft takes them for its own.
+INPUT_SCALE = "pre_quant_scale"  # A buffer of float32 viewed as int32, where the format `scales_input`.
 
 
 class LowRank(NamedTuple):
@@ -43,21 +44,26 @@ def _multiply_to(up: torch.Tensor, down: torch.Tensor, shape: tuple[int, int]) -
     return up.ndim == down.ndim == 2 and up.shape[1] == len(down) and (len(up), down.shape[1]) == shape
 
 
+def _scaled(values: torch.Tensor, factors: torch.Tensor | None) -> torch.Tensor:
+    return values if factors is None else (values * factors).to(values.dtype)
+
+
 class _FrozenProduct(torch.autograd.Function):
     """Keeps the packed weight for the backward pass; autograd would keep every decoded one."""
 
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, bias: torch.Tensor | None, layer: QuantizedLinear) -> torch.Tensor:
         ctx.format = FORMATS[layer.format]
-        ctx.save_for_backward(*layer.payload())
+        ctx.save_for_backward(*layer.payload(), layer.input_scale())
         # Autograd forbids changing a view that a Function returns, and callers do add in place.
         return layer.multiply(Activations(x), layer.code_on(x.device)).clone()
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, torch.Tensor | None, None]:
         for_input, for_bias, _ = ctx.needs_input_grad
+        *payload, factors = ctx.saved_tensors
         return (
-            gradient @ ctx.format.decode(Payload(*ctx.saved_tensors), gradient.dtype) if for_input else None,
+            _scaled(gradient @ ctx.format.decode(Payload(*payload), gradient.dtype), factors) if for_input else None,
             gradient.sum((0, 1)) if for_bias else None,
             None,
         )
@@ -71,6 +77,8 @@ class QuantizedLinear(PackedWeight, nn.Linear):  # type: ignore[override]
         self.in_features, self.out_features, self.product = dense.in_features, dense.out_features, product
         self._init_payload(dense.weight, format, PRODUCTS[product].code(FORMATS[format], self.in_features))
         self.register_parameter("bias", dense.bias)
+        if FORMATS[format].scales_input:
+            self.register_buffer(INPUT_SCALE, torch.empty(self.in_features, dtype=torch.int32, device="meta"))
         # Not parameters: adapters get fused after offloading hooks have listed those.
         self.low_rank: list[LowRank] = []
 
@@ -79,10 +87,17 @@ class QuantizedLinear(PackedWeight, nn.Linear):  # type: ignore[override]
         return PRODUCTS[self.product].obstacle(self.weight_shape, device)
 
     def code_on(self, device: torch.device) -> RowCode:
-        return UNQUANTIZED if self.product_obstacle(device) else self.code
+        """A layer that scales its input takes it plain, and rounds it afterwards."""
+        return UNQUANTIZED if INPUT_SCALE in self._buffers or self.product_obstacle(device) else self.code
+
+    def input_scale(self) -> torch.Tensor | None:
+        return None if (factors := self._buffers.get(INPUT_SCALE)) is None else factors.view(torch.float32)
 
     def multiply(self, x: Activations, code: RowCode) -> torch.Tensor:
         """The packed weight's part of the output, with the bias and with no gradient. `code` is from `code_on`."""
+        if (factors := self.input_scale()) is not None:
+            x = Activations(_scaled(x.values, factors))
+            code = UNQUANTIZED if self.product_obstacle(factors.device) else self.code
         bias, product = self.bias, DENSE if code.dtype is None or not x.values.numel() else self.product
         if bias is not None and bias.dtype != x.dtype:
             bias = bias.to(x.dtype)  # type: ignore[assignment]
@@ -106,6 +121,10 @@ class QuantizedLinear(PackedWeight, nn.Linear):  # type: ignore[override]
             out = _FrozenProduct.apply(x, bias, self)
         return add_low_rank(out, x, self.low_rank).view(*input.shape[:-1], self.out_features)
 
+    def decode(self, dtype: torch.dtype) -> torch.Tensor:
+        factors = self.input_scale()
+        return super().decode(dtype) if factors is None else (super().decode(torch.float32) * factors).to(dtype)
+
     def dense_weight(self) -> torch.Tensor:
         if not self.low_rank:
             return super().dense_weight()
@@ -117,6 +136,7 @@ class QuantizedLinear(PackedWeight, nn.Linear):  # type: ignore[override]
     def make_dense(self) -> None:
         super().make_dense()
         del self.low_rank, self.product
+        self._buffers.pop(INPUT_SCALE, None)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         self.low_rank = [LowRank(fn(down), fn(up), scaling) for down, up, scaling in self.low_rank]

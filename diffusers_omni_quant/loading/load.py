@@ -5,9 +5,10 @@ from __future__ import annotations
 from .. import ggml
 from ..common.errors import InputError
 from ..layers import packed_layers
+from ..layers.linear import INPUT_SCALE
 from ..planning.absences import lacking, trimmed
 from ..planning.blueprint import Blueprint
-from ..planning.configs import GGUF_SUFFIX, BaseConfig, GGUFConfig
+from ..planning.configs import GGUF_SUFFIX, BaseConfig, GGUFConfig, INT8Config
 from ..planning.matching import check_settings, checked
 from ..planning.naming import in_model_names
 from ..planning.planner import check_config, plan_from_file, plan_online
@@ -24,6 +25,12 @@ def _quantizes(config: BaseConfig, file: str) -> bool:
     if config.suffix != GGUF_SUFFIX:
         raise InputError(f"{file} is not quantized. Add the type to quantize it to, such as quant_type='Q4_K_M'.")
     return False
+
+
+def _asks_for_another_format(config: BaseConfig, formats: set[str]) -> bool:
+    """A named file stays as it is. A model's own checkpoint may be the only one there is, though it is in FP8."""
+    is_other = isinstance(config, GGUFConfig) or (isinstance(config, INT8Config) and "FP8" in formats)
+    return config.source is None and is_other
 
 
 class Load:
@@ -45,7 +52,10 @@ class Load:
             check_settings(published, blueprint)
             formats = {stored.format for stored in self._from_file.values() if stored.packed}
             config = config.for_formats(formats)
-            if formats or not _quantizes(config, file.name):
+            if _asks_for_another_format(config, formats):
+                self._from_file = {name: stored.unpacked() for name, stored in self._from_file.items()}
+                self.plan = plan_online(config, blueprint, absent)
+            elif formats or not _quantizes(config, file.name):
                 self.plan = plan_from_file(config, blueprint, absent, self._from_file)
             else:
                 self.plan = plan_online(config, blueprint, absent)
@@ -75,4 +85,7 @@ class Load:
 
     def supply(self) -> Supply:
         model, tensors = self.blueprint.model, self.tensors()
+        for name in packed_layers(model):
+            if (stored := tensors.get(f"{name}.weight")) and stored.input_scale:
+                tensors = tensors | {f"{name}.{INPUT_SCALE}": stored.input_scale.as_integers()}
         return Supply(model, tensors, self.blueprint.ties, complaint_about(self.weights.checkpoint.name, model))

@@ -66,9 +66,9 @@ def as_packed(layers: Mapping[str, PackedWeight], saved: Mapping[str, Stored]) -
 
 def _check_layout(name: str, layer: PackedWeight, checkpoint: Checkpoint) -> None:
     """The hosts would convert a payload of another dtype by value."""
-    for key, wanted in (("qweight", layer.qweight), ("scale", layer.scale)):
+    for key, wanted in (("qweight", layer.qweight), *layer.named_buffers(recurse=False)):
         found: Stored | None = checkpoint.tensors.get(f"{name}.{key}")
-        if found is None or wanted is None:
+        if found is None:
             continue
         if (found.format, found.shape) != (TYPE_NAMES[wanted.dtype], wanted.shape):
             raise InputError(

@@ -39,7 +39,8 @@ def checked(file: Checkpoint, blueprint: Blueprint, absent: Collection[str], all
     # A model of no known family may descend from the file's, and share its markers.
     is_evidence = bool(blueprint.family.markers) or 2 * len(missing) > len(needed)
     if (missing or surplus) and is_evidence and file.family is not None and file.family is not blueprint.family:
-        raise InputError(f"{file.name} holds a {file.family.name} model, not a {model_name}. {_REMEDY}")
+        article = "an" if file.family.name[0] in "AEIOU" else "a"
+        raise InputError(f"{file.name} holds {article} {file.family.name} model, and not {model_name}. {_REMEDY}")
     if name := next((name for name, fit in fits.items() if not fit), None):
         raise other_model(f"{name} is {tensors[name].shape} in the file and {needed[name]} in the model")
     if missing or surplus:

@@ -102,6 +102,8 @@ class _Making:
         elif self.stored.packed and not self.format:
             own_scale = None if self._file_scale is None else self._file_scale[where].to(self.device)
             rows = FORMATS[self.stored.format].decode(Payload(rows, own_scale), torch.float32)
+            if self.stored.input_scale is not None:
+                rows = rows * self.stored.input_scale.read().to(self.device)
             self.is_finite &= rows.isfinite().all()
         if not self._is_as_stored:
             self._rows[where].copy_(rows, non_blocking=True)

@@ -56,7 +56,7 @@ def assert_rows(result, expected, dtype, code):
 
 
 @dtypes
-@pytest.mark.parametrize(("width", "rotation"), [(48, 16), (1000, 1), (1000, 4), (6144, 256)])
+@pytest.mark.parametrize(("width", "rotation"), [(48, 16), (1000, 1), (1000, 4), (6144, 256), (2048, 1024)])
 def test_quantize_tokens(implementation, normal, dtype, width, rotation):
     x = normal(2, 3, width, dtype)
     for code in (E4M3, RowCode(torch.int8, rotation)):

@@ -47,7 +47,7 @@ def test_the_matrix_has_the_published_entries():
 @pytest.mark.parametrize("group", GROUPS)
 def test_the_sums_are_that_matrix_and_undo_themselves(group):
     assert torch.equal(rotated(torch.eye(group), group).double(), hadamard(group))
-    x = torch.randn(3, 2, 512)
+    x = torch.randn(3, 2, 1024)
     assert relative_error(rotated(x, group), rotate_exactly(x, group)) < 1e-6
     assert relative_error(rotated(rotated(x, group), group), x) < 1e-6
 
@@ -128,7 +128,7 @@ def test_offsets_past_two_to_the_31(device, portable):
     assert relative_error(out[-8:], exact(x, x_scales, weight, scales, bias)) < 0.01
 
 
-@pytest.mark.parametrize(("columns", "group"), [(2304, 256), (576, 64), (48, 16), (40, 1)])
+@pytest.mark.parametrize(("columns", "group"), [(3072, 1024), (2304, 256), (576, 64), (48, 16), (40, 1)])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 def test_int8_rows_decode_and_multiply_unrounded_tokens(implementation, device, columns, group, dtype):
     codes = torch.randint(-128, 128, (37, columns), dtype=torch.int8, device=device)

@@ -102,6 +102,25 @@ def test_the_int8_product_gets_the_file_s_own_integers(dense, load, format):
     assert relative_error(rebuilt, values[f"{QKV}.weight"][:256]) < 1e-6
 
 
+def test_a_rotation_of_1024_columns(fast_paths, device, tmp_path):
+    dense = build("wan", num_layers=1, ffn_dim=2048)
+    layer, stored = "blocks.0.ffn.net.2", dict(dense.state_dict())
+    rotated = rotate_exactly(stored[f"{layer}.weight"], 1024)
+    scales = rotated.abs().amax(1, keepdim=True).float() / 127
+    codes = (rotated / scales).round().to(torch.int8)
+    marker = json_tensor({"format": "int8_tensorwise", "convrot": True, "convrot_groupsize": 1024})
+    stored |= {f"{layer}.weight": codes, f"{layer}.weight_scale": scales, f"{layer}.comfy_quant": marker}
+    values = (rotate_exactly(codes, 1024) * scales).to(device)
+    for scheme, bound in (("dynamic", 0.02), ("none", 1e-3)):
+        config = INT8Config(weights=write_safetensors(tmp_path / "m.safetensors", stored), activation_scheme=scheme)
+        model = type(dense).from_pretrained(config_only(dense, tmp_path / "base"), quantization_config=config)
+        assert formats(model.to(device)) == {layer: "INT8_R1024"}
+        assert relative_error(run(model, "wan", device), run(dense.to(device), "wan", device)) < 0.02
+        for x in (torch.randn(1, 2048, device=device), torch.randn(40, 2048, device=device)):
+            found = model.get_submodule(layer)
+            assert relative_error(found(x) - found.bias, x.double() @ values.T) < bound
+
+
 def modelopt_layer(rows, columns):
     codes, scales = torch.randint(0, 16, (rows, columns)), (torch.rand(rows, columns // 16) * 9).to(torch.float8_e4m3fn)
     levels = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
@@ -149,7 +168,9 @@ def test_a_converter_gets_its_prefix_and_the_values_of_small_tensors():
         ("INT8", {"comfy_quant": None}, "unlabelled I8"),
         ("INT8", {"comfy_quant": json_tensor({"convrot": True, "convrot_groupsize": 32})}, "rotation of 32"),
         ("INT8", {"weight_scale": None}, "no scale"),
-        ("NVFP4_SCALED", {"pre_quant_scale": torch.ones(256)}, "pre_quant_scale"),
+        ("INT8", {"pre_quant_scale": torch.ones(256)}, "pre_quant_scale, which only nvfp4"),
+        ("NVFP4_SCALED", {"pre_quant_scale": torch.ones(8)}, "pre_quant_scale is F32 of shape"),
+        ("NVFP4_SCALED", {"pre_quant_scale": torch.full((256,), torch.inf)}, "not finite"),
         ("NVFP4_SCALED", {"weight_scale_2": None}, "no weight_scale_2"),
         ("MXFP8", {"weight_scale": torch.full((768, 8), 255, dtype=torch.uint8)}, "not finite"),
         ("W4A8", {"weight_s_rel": torch.full((768, 16), 127, dtype=torch.uint8)}, "not finite"),

@@ -7,7 +7,7 @@ import diffusers
 import pytest
 import torch
 
-from diffusers_omni_quant import FP8Config, INT8Config
+from diffusers_omni_quant import FP8Config, GGUFConfig, INT8Config
 from diffusers_omni_quant.reporting.preview import describe_file
 from diffusers_omni_quant.weights.checkpoints.inferring import inferred
 from diffusers_omni_quant.weights.checkpoints.stored import in_memory
@@ -91,7 +91,7 @@ def test_another_model_is_blamed_only_on_evidence(load):
     assert "made for this model" not in str(caught.value)
     with pytest.raises(ValueError, match=r"another number of blocks.*made for this model"):
         load(dense, stored | r.ANIMA(deeper))
-    with pytest.raises(ValueError, match="holds a Ideogram 4 model"):
+    with pytest.raises(ValueError, match="holds an Ideogram 4 model"):
         load(dense, r.IDEOGRAM4(small("Ideogram4Transformer2DModel", **r.IDEOGRAM4_SIZES)))
 
 
@@ -139,6 +139,10 @@ def test_a_folder_that_was_published_in_fp8_keeps_its_values(name, sizes, layout
     model = type(dense).from_pretrained(tmp_path, quantization_config=FP8Config())
     model.save_pretrained(tmp_path / "saved")
     assert_same(layout(type(dense).from_pretrained(tmp_path / "saved").dequantize()), values)
+    for config, format in ((INT8Config(), "INT8"), (GGUFConfig(quant_type="Q8_0"), "Q8_0")):
+        model = type(dense).from_pretrained(tmp_path, quantization_config=config)
+        assert set(formats(model).values()) == {format}
+        torch.testing.assert_close(layout(model.dequantize()), values, rtol=0, atol=4e-3)
 
 
 FLUX1 = {"double_blocks.0.img_mod.lin.weight": (), "vector_in.in_layer.weight": ()}

@@ -14,7 +14,7 @@ def relative_error(actual, expected):
 def hadamard(size):
     """An entry is negative if its row and column, in base 4, have an odd number of digits that add up to 3."""
     index = torch.arange(size)
-    count = sum((index[:, None] // 4**digit % 4 + index // 4**digit % 4 == 3).int() for digit in range(4))
+    count = sum((index[:, None] // 4**digit % 4 + index // 4**digit % 4 == 3).int() for digit in range(5))
     return (1 - 2 * (count % 2)).double() / size**0.5
 
 

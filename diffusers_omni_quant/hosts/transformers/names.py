@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 from ...common.errors import InputError
 from ...common.private import private
 from ...layers.base import packed_key
-from ...layers.linear import LOW_RANK_KEYS
+from ...layers.linear import INPUT_SCALE, LOW_RANK_KEYS
 from ...weights.checkpoints.stored import Checkpoint
 
 _FEATURE = "checkpoints in the names of older transformers releases"
@@ -30,7 +30,7 @@ def under_model_names(model: Any, own: Mapping[str, Any], checkpoint: Checkpoint
     tensors = {}
     for key, stored in checkpoint.tensors.items():
         module, _, last = key.rpartition(".")
-        is_ours = last in ("qweight", "scale") or last.startswith(LOW_RANK_KEYS)
+        is_ours = last in ("qweight", "scale", INPUT_SCALE) or last.startswith(LOW_RANK_KEYS)
         # A layer that shares another's bytes is saved with its scale and its empty weight alone.
         is_packed = f"{module}.qweight" in checkpoint.tensors or f"{module}.weight" in checkpoint.tensors
         name = f"{module}.weight" if is_ours and is_packed and key not in own else key

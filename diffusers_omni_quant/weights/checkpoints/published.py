@@ -13,15 +13,15 @@ from ..sources import File
 from . import modelopt
 from .limits import MAX_MARKER_BYTES, check_limit, parse_bounded
 from .prefixes import aligned, under, without_prefix
-from .repacking import READERS, Layer, UnsupportedError
+from .repacking import PRE_QUANT_SCALE, READERS, Layer, UnsupportedError
 from .stored import Checkpoint, Stored
 
 _SPELLINGS = {"scale_weight": "weight_scale"}
 _SCALES = ("weight_scale", "weight_scale_inv", "weight_s_channel")
 # Input scales are calibrated per tensor; ours are computed per token as the layer runs.
 _UNUSED = ("input_scale", "scale_input", "comfy_quant", "scaled_fp8")
-_SIDE_KEYS = (*_SCALES, *_SPELLINGS, *_UNUSED, "weight_scale_2", "weight_s_rel", "weight_codebook")
-_UNSUPPORTED = ("pre_quant_scale", "weight_correction", "weight_zeros")
+_SIDE_KEYS = (*_SCALES, *_SPELLINGS, *_UNUSED, "weight_scale_2", "weight_s_rel", "weight_codebook", PRE_QUANT_SCALE)
+_UNSUPPORTED = ("weight_correction", "weight_zeros")
 _DECODING_KEYS = ("format", "convrot", "convrot_groupsize", "group_size", "quarot")
 _FP8 = {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
 _MODELOPT, _UNTOLD = "ModelOpt's nvfp4", "nvfp4 with nothing to tell ComfyUI's layout from ModelOpt's"
@@ -65,7 +65,8 @@ def published_tensors(
         layer, _, last = name.rpartition(".")
         parts, settings = sides.get(layer, {}), defaults | declared.get(layer, {})
         has_scale, is_integer = any(key in parts for key in _SCALES), weight.format in ("I8", "U8")
-        if last != "weight" or not (has_scale or is_integer or (weight.format in _FP8 and len(weight.shape) == 2)):
+        is_fp8_matrix = weight.format in _FP8 and len(weight.shape) == 2
+        if last != "weight" or not (has_scale or is_integer or is_fp8_matrix or PRE_QUANT_SCALE in parts):
             continue
         # Rounded with a scale and read without it, a weight is thousands of times too large.
         if not has_scale and (is_scaled or is_integer or layer in declared):
@@ -83,6 +84,8 @@ def published_tensors(
             if extra := next((key for key in _UNSUPPORTED if key in parts), None):
                 raise UnsupportedError(f"with a {extra}, which is not supported")
             result[name] = READERS[kind](Layer(weight, parts, settings))
+            if PRE_QUANT_SCALE in parts and result[name].input_scale is None:
+                raise UnsupportedError(f"with a {PRE_QUANT_SCALE}, which only nvfp4 may have")
         except UnsupportedError as error:
             raise InputError(f"{file} stores {layer} as {kind}, {error}. Use another file of this model.") from error
     return result

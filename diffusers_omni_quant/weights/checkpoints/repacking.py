@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from ...common.errors import InputError
 from ...formats import FORMATS
 from ...formats.int8 import rotation_suffix
 from ...kernels.rotation import GROUPS
@@ -17,6 +18,7 @@ from .stored import RowReader, Stored
 
 _FLOATS, _BYTES = ("F32", "F16", "BF16"), ("F8_E4M3", "U8")
 _ROWS_AT_ONCE = 1024
+PRE_QUANT_SCALE = "pre_quant_scale"
 
 
 class UnsupportedError(Exception):
@@ -118,6 +120,20 @@ def _mxfp8(layer: Layer) -> Stored:
     return replace(layer.packed("MXFP8", columns, None, scales, layer.codes), padded_to=(32, 32))
 
 
+def _nvfp4(layer: Layer, columns: int, scales: RowReader, codes: RowReader) -> Stored:
+    if PRE_QUANT_SCALE not in layer.parts:
+        return layer.packed("NVFP4_SCALED", columns, "weight_scale_2", scales, codes)
+    factors = layer.part(PRE_QUANT_SCALE, _FLOATS, (columns,))
+
+    def read_factors(start: int, stop: int) -> torch.Tensor:
+        if not (values := factors.read_rows(start, stop).float()).isfinite().all():
+            raise InputError(f"A {PRE_QUANT_SCALE} in the file is not finite. Download it again.")
+        return values
+
+    stored = layer.packed("NVFP4_AWQ", columns, "weight_scale_2", scales, codes)
+    return replace(stored, input_scale=Stored("F32", (columns,), read_factors))
+
+
 def _comfy_nvfp4(layer: Layer) -> Stored:
     def low_nibble_first(start: int, stop: int) -> torch.Tensor:
         codes = layer.codes(start, stop)
@@ -125,14 +141,13 @@ def _comfy_nvfp4(layer: Layer) -> Stored:
 
     columns = layer.columns(("U8",), 4)
     scales = layer.swizzled_scales(_BYTES, columns // 16)
-    stored = layer.packed("NVFP4_SCALED", columns, "weight_scale_2", scales, low_nibble_first)
-    return replace(stored, padded_to=(16, 16))
+    return replace(_nvfp4(layer, columns, scales, low_nibble_first), padded_to=(16, 16))
 
 
 def _modelopt_nvfp4(layer: Layer) -> Stored:
     columns = layer.columns(("U8",), 4)
     scales = layer.part("weight_scale", _BYTES, (layer.weight.rows, columns // 16))
-    return layer.packed("NVFP4_SCALED", columns, "weight_scale_2", scales.read_rows, layer.codes)
+    return _nvfp4(layer, columns, scales.read_rows, layer.codes)
 
 
 def _int8(layer: Layer) -> Stored:

@@ -50,6 +50,8 @@ class Stored:
     """Where a row starts, if all the rows lie in a file in their order and as they are."""
     padded_to: tuple[int, int] = (1, 1)
     """The multiples to which the file has padded a matrix's rows and columns. Only the model knows its real shape."""
+    input_scale: Stored | None = None
+    """For a format that `scales_input`."""
 
     @property
     def packed(self) -> bool:
@@ -73,8 +75,16 @@ class Stored:
     def unpacked(self) -> Stored:
         if not self.packed:
             return self
-        decode = FORMATS[self.format].decode
-        return Stored("F32", self.shape, lambda start, stop: decode(self.payload(start, stop), torch.float32))
+
+        def read_rows(start: int, stop: int) -> torch.Tensor:
+            rows = FORMATS[self.format].decode(self.payload(start, stop), torch.float32)
+            return rows if self.input_scale is None else rows * self.input_scale.read()
+
+        return Stored("F32", self.shape, read_rows)
+
+    def as_integers(self) -> Stored:
+        """The bits of a float32 tensor, which no host casts."""
+        return Stored("I32", self.shape, lambda start, stop: self.read_rows(start, stop).view(torch.int32))
 
     def select(self, index: torch.Tensor) -> Stored:
         """The rows that `index` lists, in its order."""
@@ -181,7 +191,7 @@ def joined(parts: Sequence[Stored]) -> Stored:
     """The parts' rows one after another; unpacked, unless all have one format."""
     if len(parts) == 1:
         return parts[0]
-    mixed = len({part.format for part in parts}) > 1
+    mixed = len({part.format for part in parts}) > 1 or any(part.input_scale for part in parts)
     if mixed:
         parts = [part.unpacked() for part in parts]
 
