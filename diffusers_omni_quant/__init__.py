@@ -4,7 +4,8 @@ from . import miniature
 from .calibration import calibrate
 from .comparison import compare
 from .export import export_gguf
-from .hosts import patches as _patches
+from .hosts import registering as _registering
+from .pipeline import loading as _loading
 from .pipeline.in_place import quantize
 from .pipeline.placing import fit
 from .planning.configs import FP8Config, GGUFConfig, INT8Config
@@ -25,4 +26,5 @@ __all__ = [
     "report",
 ]
 
-_patches.install()
+_registering.install()
+_loading.install()

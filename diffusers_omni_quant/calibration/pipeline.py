@@ -10,25 +10,24 @@ import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
-import diffusers
 import torch
 from tqdm.auto import tqdm
 
 from ..common.errors import InputError
 from ..common.interrupts import uninterrupted
 from ..common.sizes import parse_size, size_text
-from ..hosts.converting import convert, dense_blueprint, job_of
+from ..hosts.converting import check_convertible, convert, job_of
 from ..hosts.diffusers.models import blueprint_of
-from ..hosts.diffusers.pipelines import component_places
 from ..hosts.models import config_of, is_pipeline, models_of
 from ..hosts.quantizer import Job
-from ..loading.load import Load
 from ..pipeline.calling import accepted_by, check_call
-from ..pipeline.components import build, model_classes
+from ..pipeline.index import Index, loaded_index, saved_index
 from ..pipeline.opening import SEED_LIMIT, call_pipeline, checked_class, load_pipeline
 from ..pipeline.placing import fit
-from ..placement import best_device, changing, is_denoiser, leave_room, limits_for, settings_of
-from ..planning.configs import GGUFConfig
+from ..pipeline.plan import Component, PipelinePlan
+from ..placement import best_device, changing, leave_room, limits_for, settings_of
+from ..planning.configs import BaseConfig, GGUFConfig
+from ..planning.spec import pipeline_config
 from .calls import Calls
 from .model import Calibration, Reader
 from .moments import Workspace
@@ -67,13 +66,14 @@ def calibrate(
     request = prompts, target, seed, repr(call)
     if isinstance(model, str | os.PathLike):
         checked_class(model, call)
-        subjects = _saved_subjects(model, dtype, *target)
+        index = saved_index(model, dtype)
     elif is_pipeline(model):
         check_call(type(model), call)
-        if not (subjects := _loaded_subjects(model, request, *target)):
-            return model
+        index = loaded_index(model)
     else:
         raise TypeError(f"calibrate() takes a pipeline, its folder or its repository, not {type(model).__name__}.")
+    if not (subjects := _subjects(index, request, *target)):
+        return model
 
     pipe = model
     if not is_pipeline(model):
@@ -91,49 +91,31 @@ def calibrate(
     return pipe
 
 
-def _denoisers(classes: Mapping[str, type]) -> list[str]:
-    names = [
-        name for name, kind in classes.items() if issubclass(kind, diffusers.ModelMixin) and is_denoiser(name, kind)
-    ]
-    if not names:
-        raise InputError(f"The pipeline has no transformer or UNet to calibrate, only {', '.join(classes)}.")
-    return names
+def _subjects(index: Index, request: Any, quant_type: str | None, size: int | None) -> Subjects:
+    """The denoisers, less those that the same call has calibrated already."""
 
+    def is_done(model: Any) -> bool:
+        return (job := job_of(model)) is not None and job.request == request and job.config == config_of(model)
 
-def _saved_classes(location: Any) -> dict[str, type]:
-    return model_classes(diffusers.DiffusionPipeline.load_config(os.fspath(location)))
-
-
-def saved_denoisers(location: Any) -> list[str]:
-    return _denoisers(_saved_classes(location))
-
-
-def _saved_subjects(location: Any, dtype: torch.dtype, quant_type: str | None, size: int | None) -> Subjects:
-    classes = _saved_classes(location)
-    places, subjects = component_places(location, classes, {"dtype": dtype}), Subjects()
-    for name in _denoisers(classes):
-        blueprint, weights = build(classes[name], places[name], GGUFConfig(quant_type="Q8_0"))
-        calibration = Calibration(blueprint, quant_type, size)
-        subjects[name] = calibration, _reader(Load(calibration.config, blueprint, weights))
-    return subjects
-
-
-def _reader(load: Load) -> Reader:
-    tensors = functools.cache(load.tensors)
-    return lambda name: tensors()[name].read()
-
-
-def _loaded_subjects(pipe: Any, request: Any, quant_type: str | None, size: int | None) -> Subjects:
-    """Less those that the same call has calibrated already."""
-    models, subjects = models_of(pipe), Subjects()
-    for name in _denoisers({name: type(model) for name, model in models.items()}):
-        if (job := job_of(models[name])) and job.request == request and job.config == config_of(models[name]):
-            continue
-        if getattr(models[name], "is_cache_enabled", False):
+    def check(name: str, model: Any, config: BaseConfig) -> None:
+        check_convertible(name, model)
+        if getattr(model, "is_cache_enabled", False):
             raise InputError(f"{name} has a step cache, which would skip its blocks. Call disable_cache() first.")
-        calibration = Calibration(dense_blueprint(name, models[name]), quant_type, size)
-        subjects[name] = calibration, models[name].get_parameter
-    return subjects
+
+    if not (names := index.denoisers()):
+        raise InputError(f"The pipeline has no transformer or UNet to calibrate, only {', '.join(index.sources)}.")
+    left = [name for name in names if not is_done(index.sources[name])]
+    plan = PipelinePlan(index, pipeline_config(dict.fromkeys(names, "Q8_0")), left, check=check)
+    return {
+        name: (Calibration(each.blueprint, quant_type, size), _reader(each)) for name, each in plan.quantized.items()
+    }
+
+
+def _reader(component: Component) -> Reader:
+    if component.load is None:
+        return component.blueprint.model.get_parameter
+    tensors = functools.cache(component.load.tensors)
+    return lambda name: tensors()[name].read()
 
 
 @contextlib.contextmanager

@@ -18,9 +18,9 @@ from PIL.Image import Image
 from ..common.errors import InputError
 from ..hosts.models import config_of, is_pipeline, models_of
 from ..pipeline.arguments import check_text
+from ..pipeline.assigning import named_and_default
 from ..pipeline.calling import check_call
-from ..pipeline.components import is_ours, named_and_default
-from ..pipeline.in_place import quantize
+from ..pipeline.in_place import plan_in_place, quantize
 from ..pipeline.opening import (
     Source,
     add_loras,
@@ -33,12 +33,12 @@ from ..pipeline.opening import (
     scaled_loras,
 )
 from ..planning.configs import BaseConfig
-from ..planning.spec import Spec, as_config, is_json
+from ..planning.spec import Spec, as_config, is_json, is_ours
 from ..reporting.preview import preview
 from ..reporting.report import Report, report
 from .baseline import load_baseline, save_baseline
 from .identity import identity_of
-from .loaded import check_settings, parked, twin_of
+from .loaded import parked, twin_of
 from .metrics import SMALLEST_SIDE, Metrics
 from .result import Comparison
 from .runs import Run, record
@@ -102,7 +102,7 @@ def _checked_pipeline(pipe: Any, configs: list[Any], settings: dict[str, Any], d
     check_call(type(pipe), settings)
     _check_baseline(report(pipe), "this pipeline")
     for config in configs:
-        check_settings(pipe, config)
+        plan_in_place(pipe, config)
     return _one_spelling(pipe.name_or_path) if pipe.name_or_path else type(pipe).__name__
 
 

@@ -10,22 +10,9 @@ from typing import Any
 from torch import nn
 
 from ..common.errors import InputError
-from ..hosts.converting import dense_blueprint
 from ..hosts.models import models_of, offload_groups
-from ..pipeline.components import assign, is_ours
 from ..pipeline.placing import remove_offload_hooks
 from ..placement import is_placed, park
-
-
-def check_settings(pipe: Any, settings: Any) -> None:
-    """Raises what `quantize` would, as far as that needs no plan."""
-    models = models_of(pipe)
-    if not is_ours(settings):
-        raise InputError("Another library's setting applies as a pipeline loads. Name the model's folder instead.")
-    for name, config in assign(settings, {name: type(model) for name, model in models.items()}).items():
-        if config.source is not None:
-            raise InputError(f"{name} is given a file, which applies as a pipeline loads. Name the model's folder.")
-        dense_blueprint(name, models[name])
 
 
 @contextlib.contextmanager

@@ -40,11 +40,14 @@ def job_of(model: Any) -> Job | None:
     return getattr(getattr(model, "hf_quantizer", None), "job", None)
 
 
-def dense_blueprint(name: str, model: Any, request: Any = None) -> Blueprint:
+def check_convertible(name: str, model: Any, request: Any = None) -> None:
     """Raises for a model whose layers cannot be replaced. It may be quantized only by this same `request`."""
     modules, job = list(model.modules()), job_of(model)
     is_another = config_of(model) is not None and (job is None or job.request != request)
     obstacles = {
+        "is given a file, which applies as a pipeline loads. Name that in from_pretrained": getattr(
+            request, "source", None
+        ),
         "is no diffusers or transformers model": not isinstance(model, diffusers.ModelMixin | PreTrainedModel),
         "is partly quantized, by a call that stopped. Make that call again, or call its dequantize()": is_another
         and job is not None
@@ -60,6 +63,9 @@ def dense_blueprint(name: str, model: Any, request: Any = None) -> Blueprint:
     }
     if cause := next((cause for cause, holds in obstacles.items() if holds), None):
         raise InputError(f"{name} {cause}.")
+
+
+def loaded_blueprint(model: Any) -> Blueprint:
     with dense_state_dicts():
         if not isinstance(model, PreTrainedModel):
             return diffusers_models.blueprint_of(model)

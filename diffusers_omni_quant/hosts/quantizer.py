@@ -27,6 +27,7 @@ from ..planning.configs import BaseConfig
 from ..planning.risks import warn_of_risks
 from ..weights.checkpoints.files import open_shards
 from ..weights.sources import File
+from . import patches
 from .building import current_request
 from .models import offload_groups
 
@@ -113,7 +114,7 @@ class SharedQuantizer:
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A process that unpickles a quantized model has loaded none."""
         vars(self).update(state)
-        _patch_hosts()
+        patches.install()
 
     def require_plan_if_saved(self) -> None:
         if self.pre_quantized and self.quantization_config.plan is None:
@@ -125,7 +126,7 @@ class SharedQuantizer:
     def finish(self, model: Any) -> None:
         if (supply := vars(self).pop("_supply", None)) is not None:
             supply.finish()
-        _patch_hosts()
+        patches.install()
         for layer in packed_layers(model).values():
             layer.loaded = True
             if isinstance(layer, QuantizedLinear) and not layer.qweight.is_meta:
@@ -151,12 +152,6 @@ class SharedQuantizer:
 def _announced(before: Callable[[str], None], name: str, supply: Supplier) -> torch.Tensor:
     before(name)
     return supply()
-
-
-def _patch_hosts() -> None:
-    from .patches import install_for_models  # It imports the quantizers.
-
-    install_for_models()
 
 
 def _make_layer_dense(layer: PackedWeight | JoinedLinear) -> None:

@@ -17,6 +17,7 @@ from torch import nn
 from .. import placement
 from ..common.errors import InputError
 from ..common.private import private
+from ..hosts import patches
 from ..hosts.models import is_pipeline, models_of, offload_groups
 from ..hosts.wrapping import wrap
 from ..layers import packed_layers
@@ -153,9 +154,7 @@ def _with_subclasses(kind: type) -> Iterator[type]:
 @functools.cache
 def install() -> None:
     """What only a placed model needs, and so can wait for the first one."""
-    from ..hosts.patches import install_for_models  # It imports this module.
-
-    install_for_models()
+    patches.install()
     wrappers = {"device": _device, "_apply": _apply, "load_state_dict": _changing, "state_dict": _reading}
     for owner in (diffusers.ModelMixin, transformers.PreTrainedModel):
         for name, wrapper in (wrappers | {"compile": _compile}).items():

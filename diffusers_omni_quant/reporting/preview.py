@@ -8,16 +8,15 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any
 
-import diffusers
 import torch
 
 from ..formats import FORMATS
 from ..fusion import fuse_blocks
-from ..hosts.diffusers.pipelines import component_places, footprints_of, foresee, pipeline_name
 from ..hosts.diffusers.single_file import base_repositories, model_name
 from ..loading.opening import open_file
-from ..pipeline.components import assign, is_ours, model_classes, plan_loads
-from ..placement import Footprint, Limits, streamed_in, take_limits, typical_turns
+from ..pipeline.index import saved_index
+from ..pipeline.plan import PipelinePlan
+from ..placement import Footprint, Limits, streamed_in, typical_turns
 from ..planning.configs import GGUF_SUFFIX, suffix_of
 from ..planning.spec import as_config
 from ..weights import sources
@@ -60,23 +59,16 @@ def foresee_pipeline(
     model: str | os.PathLike[str], spec: Any = None, dtype: torch.dtype = torch.bfloat16, limits: Limits | None = None
 ) -> Preview:
     """With `limits` that allow a GPU, the report shows what `device_map="auto"` would stream in a typical call."""
-    index = diffusers.DiffusionPipeline.load_config(model)
-    classes, settings = model_classes(index), as_config(spec)
-    configs = assign(settings, classes) if is_ours(settings) else {}
-    places, pipeline = (
-        component_places(model, classes, {"dtype": dtype}),
-        pipeline_name(diffusers.DiffusionPipeline, index),
-    )
-    loads, skipped = plan_loads(settings, configs, classes, places, pipeline, lambda: limits or take_limits(None))
-    foreseen, reports = foresee(loads, classes, places), {}
-    footprints = footprints_of(foreseen, loads)
+    plan, reports = PipelinePlan(saved_index(model, dtype), as_config(spec), limits=limits), {}
+    footprints = plan.footprints()
     turns = typical_turns(footprints, limits.gpu) if limits and limits.gpu else None
-    for name, (blueprint, config) in foreseen.items():
+    for name in plan.saved:
+        blueprint, config = plan.foresee(name)
         if config is not None and config.fused:
             fuse_blocks(blueprint.model, config.attention)
         with blueprint.tied() as empty:
             described = describe(empty, config, work_device())
-        note = f"it has nothing to quantize: {skipped[name]}" if name in skipped else ""
+        note = f"it has nothing to quantize: {plan.skipped[name]}" if name in plan.skipped else ""
         streamed = min(streamed_in(turns, footprints, name), described.bytes) if turns else 0
         reports[name] = replace(described, note=note, streamed_bytes=streamed)
     return Preview(Report(reports), footprints)

@@ -10,7 +10,7 @@ from diffusers.quantizers.quantization_config import QuantizationConfigMixin
 from transformers.quantizers import AutoHfQuantizer, HfQuantizer
 
 from diffusers_omni_quant import FP8Config, GGUFConfig, INT8Config, pipeline_config
-from diffusers_omni_quant.pipeline.components import assign
+from diffusers_omni_quant.pipeline.assigning import assign
 
 MODELS = dict.fromkeys(("text_encoder", "text_encoder_2", "transformer", "vae", "image_encoder"), object)
 CONFIGS = [FP8Config(["to_q"], "none", trim=True), GGUFConfig(quant_type="q4_k_m", layer_types={"to_q": "q8_0"})]

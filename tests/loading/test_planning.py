@@ -13,7 +13,7 @@ import transformers
 
 from diffusers_omni_quant import FP8Config, GGUFConfig, export_gguf, miniature, pipeline_config, report
 from diffusers_omni_quant.loading import load as loading
-from diffusers_omni_quant.pipeline.components import assign
+from diffusers_omni_quant.pipeline.assigning import assign
 from diffusers_omni_quant.reporting.preview import preview
 from tests.support.models import relative_error
 from tests.support.published import formats
@@ -104,7 +104,7 @@ def test_a_ready_made_component_that_stays_dense_is_mentioned():
 
 
 def test_a_large_component_of_another_kind_is_mentioned(monkeypatch):
-    monkeypatch.setattr("diffusers_omni_quant.pipeline.components._LARGE_COMPONENT", 1000)
+    monkeypatch.setattr("diffusers_omni_quant.pipeline.plan._LARGE_COMPONENT", 1000)
     with pytest.warns(UserWarning, match="vae stays unquantized"):
         diffusers.Flux2Pipeline.from_pretrained(miniature.PATH, quantization_config=pipeline_config("fp8"))
 

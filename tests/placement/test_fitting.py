@@ -264,7 +264,7 @@ def test_too_little_host_memory_is_named_before_any_read_and_a_folder_helps(devi
     resident = load().to(device)
     limits = tight(resident) | {"cpu": 0}
     with monkeypatch.context() as patch, pytest.raises(ValueError, match=r"CPU memory.*offload_folder"):
-        patch.setattr("diffusers_omni_quant.hosts.diffusers.pipelines._load_component", None)
+        patch.setattr("diffusers_omni_quant.pipeline.loading._load_model", None)
         load(device_map="auto", max_memory=limits)
     assert_same(resident, load(device_map="auto", max_memory=limits, offload_folder=tmp_path / "new"))
     assert not list((tmp_path / "new").iterdir())

@@ -1,0 +1,177 @@
+"""What happens to each component of a pipeline. Loading, `quantize`, `inspect`, export and calibration carry it out."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from ..common.errors import printable
+from ..families import unwrapped
+from ..hosts.converting import check_convertible, job_of, loaded_blueprint
+from ..hosts.diffusers import models as diffusers_models
+from ..hosts.models import config_of
+from ..hosts.transformers import models as transformers_models
+from ..layers import packed_layers
+from ..loading.applying import apply_plan
+from ..loading.load import Load
+from ..loading.opening import Weights
+from ..loading.saved import restore_plan
+from ..placement import Footprint, Limits, Settings, footprint_of, is_denoiser, is_movable, limits_for
+from ..planning.absences import trimmed
+from ..planning.blueprint import Blueprint
+from ..planning.configs import CONFIGS, AutoConfig, BaseConfig
+from ..planning.plan import Plan
+from ..planning.planner import NothingToQuantizeError, check_config, plan_online
+from ..planning.spec import is_ours
+from .assigning import assign, is_default, named_and_default, share_out_patterns
+from .automatic import choose
+from .index import Index, Saved
+
+_LARGE_COMPONENT = 2**30
+
+
+@dataclass
+class Component:
+    blueprint: Blueprint
+    config: BaseConfig
+    """With the plan of its layers."""
+    load: Load | None = None
+    """For a model that is not loaded yet."""
+
+
+class PipelinePlan:
+    """Making one raises every mistake that settings, configs and headers can show. It reads and changes no weight.
+
+    Args:
+        settings: A `PipelineQuantizationConfig`, or None. Another library's plans nothing.
+        wanted: The components to load or to change. The default is all.
+        limits: In place of the memory that this machine has within `placement`.
+        check: Refuses a loaded model, given its name, itself and its config.
+    """
+
+    def __init__(
+        self,
+        index: Index,
+        settings: Any = None,
+        wanted: Collection[str] | None = None,
+        placement: Settings | None = None,
+        limits: Limits | None = None,
+        check: Callable[[str, Any, BaseConfig], None] = check_convertible,
+    ) -> None:
+        self.index, self.settings, self.placement, self._limits = index, settings, placement or Settings(), limits
+        self.wanted = [name for name in index.sources if wanted is None or name in wanted]
+        self.loaded = {name: model for name, model in index.sources.items() if isinstance(model, nn.Module)}
+        self.saved = {name: each for name in self.wanted if isinstance(each := index.sources[name], Saved)}
+        assigned = assign(settings, index.classes, index.ready_made) if is_ours(settings) else {}
+        self.requests = {name: config for name, config in assigned.items() if name in self.wanted}
+        """The config that the settings give to each component."""
+        self.quantized: dict[str, Component] = {}
+        self.skipped: dict[str, str] = {}
+        """The components that a default covers but that have nothing to quantize, each with the reason."""
+        self._as_saved = functools.cache(functools.partial(_as_saved, self.saved))
+        for name in self.requests.keys() & self.loaded.keys():
+            check(name, self.loaded[name], self.requests[name])
+        # A pattern may be meant for a component that is not wanted now.
+        with_patterns = {name: config for name, config in assigned.items() if config.patterns and name in index.sources}
+        self._plan(with_patterns | self.requests)
+
+    @functools.cached_property
+    def limits(self) -> Limits:
+        return self._limits or limits_for(self.loaded, self.placement.max_memory)
+
+    def _plan(self, configs: dict[str, BaseConfig]) -> None:
+        built = {name: _build(self.index.sources[name], config) for name, config in configs.items()}
+        configs = share_out_patterns(configs, {name: blueprint for name, (blueprint, _) in built.items()})
+        autos = {name: (configs[name], built[name][0]) for name in self.requests if not self._is_decided(name)}
+        for name in sorted(self.requests, key=autos.__contains__):
+            if name == next(iter(autos), None):  # The sizes of the others are known by now.
+                others = {each: self.foresee(each)[0].model for each in self.saved if each not in autos} | self.loaded
+                configs |= choose(autos, {n: model for n, model in others.items() if n not in autos}, self.limits)  # type: ignore[arg-type]
+            try:
+                self.quantized[name] = self._component(configs[name], *built[name])
+            except NothingToQuantizeError as error:
+                self.skipped[name] = error.reasons
+                if name in named_and_default(self.settings)[0] or len(self.skipped) == len(self.requests):
+                    raise
+
+    def _is_decided(self, name: str) -> bool:
+        return not isinstance(self.requests[name], AutoConfig) or job_of(self.loaded.get(name)) is not None
+
+    def _component(self, config: BaseConfig, blueprint: Blueprint, weights: Weights | None) -> Component:
+        if weights is not None:
+            load = Load(config, blueprint, weights, self.index.pipeline)
+            return Component(blueprint, load.config, load)
+        if begun := job_of(blueprint.model):
+            return Component(blueprint, begun.config)
+        check_config(config, blueprint)
+        absent = trimmed(blueprint, self.index.pipeline) if config.trim else {}
+        return Component(blueprint, config.with_plan(plan_online(config, blueprint, absent)))
+
+    def foresee(self, name: str) -> tuple[Blueprint, BaseConfig | None]:
+        """A component as it will be once it is loaded, with no weights."""
+        if planned := self.quantized.get(name):
+            return planned.blueprint, planned.config
+        return self._as_saved(name)
+
+    def footprints(self) -> dict[str, Footprint]:
+        """What is loaded as it was saved is mapped from its files."""
+        footprints = {}
+        for name in self.saved:
+            with self.foresee(name)[0].tied() as model:
+                footprints[name] = footprint_of(name, model, will_be_mapped=name not in self.quantized)
+        return footprints | {name: footprint_of(name, each) for name, each in self.loaded.items() if is_movable(each)}
+
+    def explain_dense(self, models: Mapping[str, Any]) -> None:
+        """Tell of each component that stays dense where the user may expect otherwise, now and in `report()`."""
+        if not is_ours(self.settings):
+            return
+        named, default = named_and_default(self.settings)
+        has_denoiser = any(name in models and is_denoiser(name, type(models[name])) for name in named if named[name])
+        for name, model in models.items():
+            if name in named or config_of(model) is not None:
+                continue
+            is_large = sum(parameter.nbytes for parameter in model.parameters()) >= _LARGE_COMPONENT
+            if name in self.skipped:
+                note = f"it has nothing to quantize: {self.skipped[name]}"
+            elif default is not None and is_default(name, type(model)):
+                note = "it was passed in ready-made"
+            elif default is not None and is_large:
+                note = "it is no denoiser or text encoder, and the settings do not name it"
+            elif has_denoiser and is_denoiser(name, type(model)):
+                note = "the settings name only the pipeline's other denoiser"
+            else:
+                continue
+            model._omni_quant_note = note
+            remedy = f'Give it a config of its own, or set "{name}" to None if that is what you want.'
+            warnings.warn(printable(f"{name} stays unquantized: {note}. {remedy}"), stacklevel=2)
+
+
+def _build(source: Saved | nn.Module, config: BaseConfig | None) -> tuple[Blueprint, Any]:
+    """The dense model's description and, unless it is loaded, its files."""
+    if isinstance(source, nn.Module):
+        return loaded_blueprint(source), None
+    library = transformers_models if issubclass(source.model_class, PreTrainedModel) else diffusers_models
+    return library.build(source.model_class, source.location, config, source.options)
+
+
+def _as_saved(sources: Mapping[str, Saved], name: str) -> tuple[Blueprint, BaseConfig | None]:
+    """A component that no setting applies to: dense, or quantized before it was saved."""
+    blueprint, weights = _build(sources[name], None)
+    saved = getattr(blueprint.model.config, "quantization_config", None) or {}
+    kind = CONFIGS.get(saved.get("quant_method", ""))
+    config = None if kind is None else kind.from_dict(saved)
+    if config is not None and config.plan is not None:
+        restore_plan(blueprint, config.plan)
+    else:
+        apply_plan(blueprint, Plan())
+    if blueprint.ties:
+        markers = {unwrapped(f"{path}.weight") for path in packed_layers(blueprint.model)}  # Empty, and never tied.
+        keys = (key for key in weights.tensor_names() if unwrapped(key) not in markers)
+        blueprint.untie_stored([key.replace(".qweight", ".weight") for key in keys])
+    return blueprint, config
