@@ -15,7 +15,7 @@ from rich.text import Text
 
 from ..common.errors import InputError, printable
 from ..common.sizes import size_text
-from ..comparison.tables import Table
+from ..common.tables import Table
 from ..pipeline.opening import check_sources, device_name
 from ..placement import Footprints, Home, Limits, assign_homes, host_bytes, take_limits
 from ..planning.spec import Spec
@@ -101,7 +101,7 @@ def _show_file(options: Namespace) -> None:
     rows: list[tuple[str, ...]] = [
         (kind, str(share["tensors"]), size_text(share["bytes"])) for kind, share in data["types"].items()
     ]
-    show(options, data, Text(printable(summary)), Table(("Type", "Tensors", "Size"), rows, name_columns=1))
+    show(options, data, Text(printable(summary)), Table(("Type", "Tensors", "Size"), rows, ("Tensors", "Size")))
 
 
 def run(options: Namespace) -> int:

@@ -2,42 +2,14 @@
 
 from __future__ import annotations
 
-import html
 import statistics
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
-from rich import box
-from rich.table import Column
-from rich.table import Table as RichTable
-from rich.text import Text
-
-from ..common.errors import printable
 from ..common.sizes import size_text
+from ..common.tables import Table
 
-
-class Table(NamedTuple):
-    header: tuple[str, ...]
-    rows: list[tuple[str, ...]]
-    name_columns: int = 2  # The rest hold numbers.
-
-    def __rich__(self) -> RichTable:
-        columns = (
-            Column(name, overflow="fold", justify="left" if i < self.name_columns else "right")
-            for i, name in enumerate(self.header)
-        )
-        table = RichTable(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-        for row in self.rows:
-            table.add_row(
-                *(Text(printable(cell)) for cell in row)
-            )  # Text, so that brackets in a prompt are not read as markup.
-        return table
-
-    def to_html(self) -> str:
-        def line(tag: str, cells: tuple[str, ...]) -> str:
-            return "<tr>" + "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in cells) + "</tr>"
-
-        return "<table>" + line("th", self.header) + "".join(line("td", row) for row in self.rows) + "</table>"
+_NUMBERS = ("LPIPS", "PSNR", "SSIM", "Weights", "Warm-up", "Per prompt", "Peak allocated", "Peak reserved")
 
 
 def _number(value: float | None, form: str) -> str:
@@ -59,6 +31,7 @@ def tables(data: dict[str, Any]) -> Iterator[Table]:
             for run in data["runs"]
             for i, score in enumerate(run["scores"])
         ],
+        _NUMBERS,
     )
     runs = [data["baseline"], *data["runs"]]
     yield Table(
@@ -73,6 +46,7 @@ def tables(data: dict[str, Any]) -> Iterator[Table]:
             )
             for run in runs
         ],
+        _NUMBERS,
     )
     stages: list[tuple[str, ...]] = [
         (run["label"] if i == 0 else "", stage, size_text(peak["allocated"]), size_text(peak["reserved"]))
@@ -80,4 +54,4 @@ def tables(data: dict[str, Any]) -> Iterator[Table]:
         for i, (stage, peak) in enumerate(run["peak_bytes"].items())
     ]
     if stages:
-        yield Table(("Setting", "Stage", "Peak allocated", "Peak reserved"), stages)
+        yield Table(("Setting", "Stage", "Peak allocated", "Peak reserved"), stages, _NUMBERS)

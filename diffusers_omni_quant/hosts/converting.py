@@ -45,9 +45,7 @@ def check_convertible(name: str, model: Any, request: Any = None) -> None:
     modules, job = list(model.modules()), job_of(model)
     is_another = config_of(model) is not None and (job is None or job.request != request)
     obstacles = {
-        "is given a file, which applies as a pipeline loads. Name that in from_pretrained": getattr(
-            request, "source", None
-        ),
+        "is given a file. Name that in from_pretrained": getattr(request, "source", None),
         "is no diffusers or transformers model": not isinstance(model, diffusers.ModelMixin | PreTrainedModel),
         "is partly quantized, by a call that stopped. Make that call again, or call its dequantize()": is_another
         and job is not None

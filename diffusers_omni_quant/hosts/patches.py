@@ -14,8 +14,7 @@ import diffusers
 import transformers
 
 from ..common.errors import InputError
-from . import calls, compiling, lora, saving
-from .diffusers import flux_lora
+from . import calls, compiling, flux_lora, lora, saving
 from .models import quantized_models
 from .wrapping import wrap
 

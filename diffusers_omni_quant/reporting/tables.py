@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import html
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
-from rich import box
 from rich.console import Group
-from rich.table import Table
 from rich.text import Text
 
 from ..common.errors import printable
 from ..common.sizes import size_text
+from ..common.tables import Table, element
 
 if TYPE_CHECKING:
     from .report import ComponentReport, LayerReport
@@ -22,11 +20,6 @@ if TYPE_CHECKING:
 _KINDS = ("Layers", "Count", "Format", "Size", "Runs as", "Notes")
 _SHARES = ("Layer", "Format", "Error")
 _NUMBERS = ("Count", "Size", "Error")
-
-
-class _Table(NamedTuple):
-    columns: tuple[str, ...]
-    rows: list[tuple[str, ...]]
 
 
 def _heading(name: str, component: ComponentReport) -> str:
@@ -50,7 +43,7 @@ def _summary(layers: list[LayerReport]) -> str:
     return ", ".join([*names[:2], *(["..."] if len(names) > 2 else [])])
 
 
-def _tables(component: ComponentReport, notes: dict[str, int]) -> Iterator[_Table]:
+def _tables(component: ComponentReport, notes: dict[str, int]) -> Iterator[Table]:
     """Adds the notes that it refers to."""
 
     def numbers(note: str) -> str:
@@ -67,14 +60,14 @@ def _tables(component: ComponentReport, notes: dict[str, int]) -> Iterator[_Tabl
     ]
     for (fused, note), alike in blocks.items():
         rows.append(("blocks", str(len(alike)), "", "", "fused" if fused else "stock forward", numbers(note)))
-    yield _Table(_KINDS, rows)
+    yield Table(_KINDS, rows, _NUMBERS)
     shares = [(layer.error_share, layer) for layer in component.layers if layer.error_share is not None]
     if shares:
         shares.sort(key=lambda pair: -pair[0])
-        yield _Table(_SHARES, [(layer.name, layer.format, f"{share:.1%}") for share, layer in shares])
+        yield Table(_SHARES, [(layer.name, layer.format, f"{share:.1%}") for share, layer in shares], _NUMBERS)
 
 
-def _parts(components: Mapping[str, ComponentReport]) -> Iterator[tuple[str, str] | _Table]:
+def _parts(components: Mapping[str, ComponentReport]) -> Iterator[tuple[str, str] | Table]:
     """Tables, and lines of text with their styles."""
     notes: dict[str, int] = {}
     for name, component in components.items():
@@ -84,42 +77,14 @@ def _parts(components: Mapping[str, ComponentReport]) -> Iterator[tuple[str, str
     yield from ((f"[{number}] {note}", "") for note, number in notes.items())
 
 
-def _rich_table(columns: tuple[str, ...], rows: list[tuple[str, ...]]) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0), pad_edge=False)
-    for column, *cells in zip(columns, *rows, strict=True):
-        # rich narrows the widest column first, and would cut its names before it wraps another's phrases.
-        is_names = column == columns[0]
-        longest = max(len(word) for cell in (column, *cells) for word in cell.split())
-        table.add_column(
-            column,
-            justify="right" if column in _NUMBERS else "left",
-            width=max(longest, min(max(map(len, cells), default=0), 24)) if is_names else None,
-            no_wrap=column in (*_NUMBERS, "Format"),
-            overflow="fold",
-        )
-    for row in rows:
-        table.add_row(*(Text(printable(cell)) for cell in row))
-    return table
-
-
 def as_rich(components: Mapping[str, ComponentReport]) -> Group:
     return Group(
-        *(
-            _rich_table(*part) if isinstance(part, _Table) else Text(printable(part[0]), part[1])
-            for part in _parts(components)
-        )
+        *(part if isinstance(part, Table) else Text(printable(part[0]), part[1]) for part in _parts(components))
     )
 
 
 def as_html(components: Mapping[str, ComponentReport]) -> str:
-    def element(tag: str, text: str) -> str:
-        return f'<{tag} style="text-align:left">{html.escape(printable(text))}</{tag}>'
-
-    def table(columns: tuple[str, ...], rows: list[tuple[str, ...]]) -> str:
-        lines = [[element("th", cell) for cell in columns], *([element("td", cell) for cell in row] for row in rows)]
-        return "<table>" + "".join(f"<tr>{''.join(line)}</tr>" for line in lines) + "</table>"
-
     return "".join(
-        table(*part) if isinstance(part, _Table) else element("h4" if part[1] else "div", part[0])
+        part.to_html() if isinstance(part, Table) else element("h4" if part[1] else "div", part[0])
         for part in _parts(components)
     )

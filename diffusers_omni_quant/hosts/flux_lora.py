@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from ...common.private import private
-from ...layers.base import dense_state_dicts
-from ..wrapping import wrap
+from ..common.private import private
+from ..layers.base import dense_state_dicts
+from .wrapping import wrap
 
 _FEATURE = "FLUX.1 adapters that are narrower than a quantized layer"
 
