@@ -14,14 +14,14 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from ..calibration.pipeline import calibrate, saved_denoisers
+from ..calibration.pipeline import calibrate
 from ..common.errors import InputError
 from ..common.sizes import size_text
 from ..common.staging import clear_abandoned, is_scratch, staged
 from ..comparison.prompts import read_prompts
 from ..export.comfy_file import check_for_comfy, export_safetensors
 from ..export.gguf_file import check_for_gguf, export_gguf_files
-from ..export.opening import open_transformers
+from ..export.selecting import open_transformers
 from ..export.writing import paths_for
 from ..pipeline.opening import check_sources, checked_class, load_pipeline
 from ..planning.configs import GGUFConfig
@@ -103,7 +103,7 @@ def _check_files(options: Namespace, names: Iterable[str]) -> None:
 
 
 def _export_calibrated(options: Namespace, make: Callable[[], Any]) -> list[Path]:
-    _check_files(options, saved_denoisers(options.model))
+    _check_files(options(options.model))
     return export_gguf_files(make(), options.out, None, options.overwrite)
 
 

@@ -24,7 +24,7 @@ from ..products import DENSE
 from ..weights.checkpoints.renaming import file_groups, in_file_order
 from ..weights.checkpoints.stored import PLAIN_TYPES, Stored, joined
 from ..weights.payload import make_payload
-from .opening import Transformer, open_transformers
+from .selecting import Transformer, open_transformers
 from .writing import finite, joined_plan, with_extras, write_files
 
 

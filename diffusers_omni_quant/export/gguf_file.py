@@ -22,7 +22,7 @@ from ..planning.spec import Spec
 from ..weights.checkpoints.renaming import file_groups, in_file_order
 from ..weights.checkpoints.stored import PLAIN_TYPES, Stored, joined
 from ..weights.payload import make_payload
-from .opening import Transformer, open_transformers
+from .selecting import Transformer, open_transformers
 from .writing import finite, joined_plan, with_extras, write_files
 
 _GGML_QUANTIZATION_VERSION = 2

@@ -14,7 +14,7 @@ from ..families import Family
 from ..planning.plan import LayerPlan, Plan
 from ..products import DENSE
 from ..weights.checkpoints.stored import Stored, in_memory
-from .opening import Transformer
+from .selecting import Transformer
 
 
 def paths_for(names: Iterable[str], path: Path) -> dict[str, Path]:

@@ -21,6 +21,7 @@ from ..common.private import private
 from ..hosts.models import models_of
 from ..loading.opening import hub_arguments, hub_options
 from ..placement import is_denoiser
+from ..weights.sources import HubOptions, store_at
 from ..weights.sources.stores import Repository
 
 _PASSED_ON = ("use_safetensors", "low_cpu_mem_usage", "offload_folder")
@@ -123,6 +124,21 @@ def saved_index(location: Any, dtype: torch.dtype | None = None) -> Index:
         return modular_index(pipeline, {"dtype": dtype})
     entries = pipeline.load_config(os.fspath(location))
     return standard_index(str(entries.get("_class_name")), entries, location, {"dtype": dtype})
+
+
+def model_or_pipeline_index(location: Any) -> Index:
+    """One model's own folder stands for a pipeline of that transformer alone."""
+    store = store_at(location, None, HubOptions())
+    location = location if isinstance(store, Repository) else str(store)
+    try:
+        return saved_index(location)
+    except OSError:
+        if not store.has(diffusers.utils.CONFIG_NAME):
+            raise
+    classes = _model_classes(
+        {"transformer": ["diffusers", diffusers.AutoModel.load_config(location).get("_class_name")]}
+    )
+    return Index("", classes, {name: Saved(kind, location, {}) for name, kind in classes.items()})
 
 
 def _model_classes(entries: Mapping[str, Any]) -> dict[str, type]:

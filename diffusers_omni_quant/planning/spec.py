@@ -90,6 +90,8 @@ def is_json(text: str) -> bool:
     if start.startswith(COMMENT_MARKS):  # A network path starts with two slashes too.
         return "{" in start and not suffix_of(start)
     return start.startswith(("{", "[", '"')) and not suffix_of(start)
+
+
 def is_ours(settings: Any) -> bool:
     if not isinstance(settings, PipelineQuantizationConfig):
         return False
