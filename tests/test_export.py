@@ -175,7 +175,7 @@ def test_each_expert_gets_its_own_setting_and_fp8_inputs_stay_unrounded(wan, tmp
 
 
 def test_a_folder_without_a_transformer_or_its_weights(tmp_path):
-    with pytest.raises(ValueError, match="neither a diffusers transformer nor a pipeline"):
+    with pytest.raises(ValueError, match="neither is nor has one"):
         export_gguf(miniature.PATH / "text_encoder", tmp_path / "m.gguf", quant_type="Q8_0")
     with pytest.raises(FileNotFoundError, match="no diffusion_pytorch_model"):
         export_gguf(config_only(build("wan"), tmp_path), tmp_path / "m.gguf", quant_type="Q8_0")

@@ -23,6 +23,7 @@ from ..export.comfy_file import check_for_comfy, export_safetensors
 from ..export.gguf_file import check_for_gguf, export_gguf_files
 from ..export.selecting import open_transformers
 from ..export.writing import paths_for
+from ..pipeline.index import saved_index
 from ..pipeline.opening import check_sources, checked_class, load_pipeline
 from ..planning.configs import GGUFConfig
 from ..planning.spec import Spec, is_json
@@ -103,7 +104,7 @@ def _check_files(options: Namespace, names: Iterable[str]) -> None:
 
 
 def _export_calibrated(options: Namespace, make: Callable[[], Any]) -> list[Path]:
-    _check_files(options(options.model))
+    _check_files(options, saved_index(options.model).denoisers())
     return export_gguf_files(make(), options.out, None, options.overwrite)
 
 
