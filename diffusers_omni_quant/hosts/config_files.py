@@ -25,10 +25,10 @@ def _recovering_first(original: Callable[..., Any], cls: type, /, *args: Any, **
     return original(cls, *args, **kwargs)
 
 
-def _as_editors_save_it(original: Callable[..., Any], cls: type, /, json_file: Any) -> Any:
+def _as_editors_save_it(original: Callable[..., Any], cls: type, /, json_file: Any, *args: Any, **kwargs: Any) -> Any:
     """diffusers and transformers call a file with a byte-order mark invalid, and do not say what is wrong with any."""
     try:
-        return original(cls, json_file)
+        return original(cls, json_file, *args, **kwargs)
     except (json.JSONDecodeError, UnicodeDecodeError):
         try:
             data = parse_json(Path(json_file).read_bytes(), os.fspath(json_file))
