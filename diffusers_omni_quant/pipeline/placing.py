@@ -54,8 +54,8 @@ def remove_offload_hooks(pipeline: Any) -> None:
         if any(hasattr(module, "_hf_hook") for module in model.modules()):
             remove_hook_from_module(model, recurse=True)
     if is_pipeline(pipeline):
-        emptied = (("_all_hooks", []), ("hf_device_map", None))
-        vars(pipeline).update({key: empty for key, empty in emptied if key in vars(pipeline)})
+        emptied: dict[str, Any] = {"_all_hooks": [], "hf_device_map": None}
+        vars(pipeline).update({key: empty for key, empty in emptied.items() if key in vars(pipeline)})
 
 
 def finish(pipeline_or_model: Any, settings: Settings, planned: Placement | None = None) -> None:
@@ -107,7 +107,7 @@ def _apply(original: Callable[..., Any], model: nn.Module, function: Any, /, *ar
     if not placement.is_placed(model):
         return original(model, function, *args, **kwargs)
     if (device := _destination(function)) is not None and not _is_made_by_diffusers():
-        with placement.leaving(model, device):
+        with placement.moved_by_user(model, device):
             return original(model, function, *args, **kwargs)
     cast = functools.cache(lambda dtype: function(torch.empty(0, dtype=dtype, device="cpu")).dtype)
     changed = [each for each in model.parameters() if cast(each.dtype) != each.dtype]
@@ -145,7 +145,7 @@ def _compile(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: 
     placement.restore_hooks(model)
 
 
-def _with_subclasses(kind: type) -> Iterator[type]:
+def _with_subclasses(kind: Any) -> Iterator[type]:
     yield kind
     for subclass in kind.__subclasses__():
         yield from _with_subclasses(subclass)
@@ -155,10 +155,12 @@ def _with_subclasses(kind: type) -> Iterator[type]:
 def install() -> None:
     """What only a placed model needs, and so can wait for the first one."""
     patches.install()
-    wrappers = {"device": _device, "_apply": _apply, "load_state_dict": _changing, "state_dict": _reading}
     for owner in (diffusers.ModelMixin, transformers.PreTrainedModel):
-        for name, wrapper in (wrappers | {"compile": _compile}).items():
-            wrap(owner, name, wrapper)
+        wrap(owner, "device", _device)
+        wrap(owner, "_apply", _apply)
+        wrap(owner, "load_state_dict", _changing)
+        wrap(owner, "state_dict", _reading)
+        wrap(owner, "compile", _compile)
     for name in ("enable_model_cpu_offload", "enable_sequential_cpu_offload", "enable_group_offload"):
         wrap(diffusers.DiffusionPipeline, name, _leaving_first)
     feature = "handing a placed model over to group offload"

@@ -13,15 +13,13 @@ from .joining import (
     device_of,
     is_movable,
     leave_room,
-    leaving,
     limits_for,
     note_of,
-    park,
     place,
     settings_of,
     streamed_bytes,
-    unplace,
 )
+from .leaving import moved_by_user, park, unplace
 from .limits import Limits, MaxMemory, Settings, take_limits
 from .members import check_files, is_placed
 from .roles import is_denoiser
@@ -50,8 +48,8 @@ __all__ = [
     "is_movable",
     "is_placed",
     "leave_room",
-    "leaving",
     "limits_for",
+    "moved_by_user",
     "note_of",
     "park",
     "place",

@@ -67,6 +67,9 @@ class Card:
         finally:
             torch.cuda.set_per_process_memory_fraction(before, self.device)
 
+    def is_at(self, device: torch.device) -> bool:
+        return device.type == self.device.type and device.index in (None, self.device.index)
+
     def holds(self, tensor: torch.Tensor) -> bool:
         return tensor.device == self.device
 

@@ -26,7 +26,7 @@ def hold_for_backward(member: Member, result: Any) -> None:
         # A VAE's `encode` gives a distribution.
         for each in [leaf] if isinstance(leaf, torch.Tensor) else getattr(leaf, "__dict__", {}).values():
             if isinstance(each, torch.Tensor) and each.grad_fn is not None:
-                each.grad_fn.metadata[id(graph)] = graph
+                each.grad_fn.metadata[id(graph)] = graph  # type: ignore[index]
     member.graphs.add(graph)
 
 

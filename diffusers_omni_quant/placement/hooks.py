@@ -49,13 +49,12 @@ class _Hook:
         """`path` is the module's if it is a part."""
         self.owner, self.method, self.member, self.path = Backlink(module), method, member, path
         self.inner: Callable[..., Any] | None = vars(module).get(method)
-        self.is_on = True
 
     @torch.compiler.disable(recursive=False)
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         compiler = _set_compiler(None)
         try:
-            if not self.is_on:
+            if not self.member.placements:  # The model has left, and someone has kept its hook.
                 return self._call(compiler, args, kwargs)
             if turn := self.member.scheduler.running_turn(self.member):
                 return self._in_turn(turn, compiler, args, kwargs)
@@ -105,6 +104,8 @@ class _MethodHook(_Hook):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling():
             return super().__call__(*args, **kwargs)
+        if self.inner is not None:
+            return self.inner(*args, **kwargs)
         module = self.owner.module
         return getattr(type(module), self.method)(module, *args, **kwargs)
 
@@ -120,7 +121,7 @@ def _has_compiled_forward(module: nn.Module) -> bool:
 
 def _put(module: nn.Module, method: str, member: Member, path: str | None) -> None:
     if isinstance(hook := vars(module).get(method), _Hook):
-        hook.member, hook.path, hook.is_on = member, path, True
+        hook.member, hook.path = member, path
     else:
         vars(module)[method] = (_Hook if method == _CALL else _MethodHook)(module, method, member, path)
 
@@ -168,7 +169,6 @@ def _renew(member: Member) -> None:
 
 def _take(module: nn.Module, method: str) -> None:
     if isinstance(hook := vars(module).get(method), _Hook):
-        hook.is_on = False  # Someone may have kept it.
         del vars(module)[method]
         vars(module).update({method: hook.inner} if hook.inner else {})
 

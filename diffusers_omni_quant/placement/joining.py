@@ -1,4 +1,4 @@
-"""Models join a GPU's scheduler as a placement, with limits in common, and leave it one by one."""
+"""Models join a GPU's scheduler as a placement, with limits in common."""
 
 from __future__ import annotations
 
@@ -22,8 +22,9 @@ from .card import best_device
 from .changes import changing, settle_low_rank
 from .copies import InFile, InFolder, InMemory
 from .footprint import Footprint, footprint_of
+from .leaving import dismiss, unplace
 from .limits import Limits, MaxMemory, Settings, parse_limits, take_limits, tensors_of
-from .members import ATTRIBUTE, Member, bytes_on_gpu, is_plain, member_of
+from .members import ATTRIBUTE, Member, is_plain, member_of
 from .parts import Part
 from .scheduler import scheduler_of
 
@@ -89,7 +90,7 @@ class Placement:
             for inner in filter(None, map(member_of, list(model.modules())[1:])):  # It was placed as a model itself.
                 _succeed(inner, member)
             member.placements = [*(each for each in member.placements if each is not self), self]
-            member.name, member.streamed, member.reserves = name, None, {}
+            member.name, member.streamed, member.reserves, member.is_guest = name, None, {}, False
             self.members[name] = vars(model)[ATTRIBUTE] = member
             self.scheduler.join(member)
             hooks.install(member)
@@ -130,17 +131,7 @@ def _succeed(old: Member, new: Member) -> None:
         if placement not in new.placements:
             placement.members[placement.name_of(old)] = new
             new.placements.append(placement)
-    _dismiss(old)
-
-
-def _dismiss(member: Member) -> None:
-    for placement in member.placements:
-        for name in [name for name, each in placement.members.items() if each is member]:
-            del placement.members[name]
-    member.scheduler.leave(member)
-    hooks.remove(member.model)
-    del vars(member.model)[ATTRIBUTE]
-    member.let_go()
+    dismiss(old)
 
 
 def is_movable(model: nn.Module) -> bool:
@@ -232,53 +223,6 @@ def converting(becoming: Becoming) -> Iterator[None]:
         place(models, each.settings, plans[each])
 
 
-@contextlib.contextmanager
-def leaving(model: nn.Module, device: torch.device) -> Iterator[None]:
-    """The model leaves its placements, and the block moves it to `device`. The other models stay as they are."""
-    if (member := member_of(model)) is None:
-        yield
-        return
-    scheduler, card = member.scheduler, member.scheduler.card
-    with scheduler.lock:
-        member.check_files()
-        member.refresh()
-        if device.type == card.device.type and device.index in (None, card.device.index):
-            size = sum(part.size for part in member.parts.values())
-            scheduler.make_room(size - bytes_on_gpu([member]), [member])
-        else:
-            with_copies = [(member, part) for part in member.resident_parts if part.copy is not None]
-            scheduler.evict(with_copies, card.capacity())
-        for part in member.parts.values() if device.type == "cpu" else ():
-            part.read_into_memory()
-        with uninterrupted():
-            _dismiss(member)
-    try:
-        yield
-    finally:
-        card.release_cache()
-
-
-def unplace(model: nn.Module) -> None:
-    """The model leaves its placements. Unless it is wholly on the GPU, it goes to the CPU."""
-    if (member := member_of(model)) is not None:
-        member.refresh()
-        is_whole = member.is_resident
-        with leaving(model, member.scheduler.card.device if is_whole else torch.device("cpu")):
-            if not is_whole:
-                nn.Module.to(model, "cpu")
-
-
-def park(models: Models) -> None:
-    """Their weights leave the GPU until their next call."""
-    members = list(filter(None, map(member_of, models.values())))
-    for scheduler in {member.scheduler for member in members}:
-        with scheduler.lock:
-            scheduler.end_turn()
-            for member in members:
-                member.graphs.clear()
-            scheduler.vacate(float("inf"), [each for each in scheduler.members if each not in members])
-
-
 def _placement_of(models: Models) -> Placement | None:
     """The one that has the most of them, and of equals the latest."""
     members = set(filter(None, map(member_of, models.values())))
@@ -288,7 +232,7 @@ def _placement_of(models: Models) -> Placement | None:
 
 def settings_of(models: Models) -> Settings | None:
     placement = _placement_of(models)
-    return placement and placement.settings
+    return None if placement is None else placement.settings
 
 
 def leave_room(models: Models, size: int) -> None:

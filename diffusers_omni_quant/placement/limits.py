@@ -73,9 +73,12 @@ def take_limits(max_memory: MaxMemory | None, held: Iterable[torch.Tensor] = ())
     if (card := cards.find_card(index)) is None:
         return Limits(None, 0, system.spare_memory() + in_memory if host is None else host)
     scheduler = scheduler_of(card)
-    placed = {id(tensor) for member in scheduler.members for part in member.resident_parts for tensor in part.tensors}
-    own = sum(tensor.nbytes for tensor in held if card.holds(tensor) and id(tensor) not in placed)
-    free = card.capacity() - max(scheduler.unplaced_bytes() - own, 0)
+    with scheduler.lock:
+        placed = {
+            id(tensor) for member in scheduler.members for part in member.resident_parts for tensor in part.tensors
+        }
+        own = sum(tensor.nbytes for tensor in held if card.holds(tensor) and id(tensor) not in placed)
+        free = card.capacity() - max(scheduler.unplaced_bytes() - own, 0)
     if not card.is_unified:
         gpu = free if index is None else min(free, gpus[index])
         return Limits(card, gpu, system.spare_memory() + in_memory if host is None else host)

@@ -62,6 +62,8 @@ class Member:
         self.streamed: int | None = None
         """The bytes that were streamed in its last turn."""
         self.note = ""
+        self.is_guest = False
+        """The user has moved it to the GPU, and it stays only so that the others make room for its calls."""
         self.hooked: list[Backlink] = []
         """The modules that have hooks. It is emptied when the model changes."""
         self._structure: list[int] = []

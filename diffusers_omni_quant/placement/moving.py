@@ -22,7 +22,6 @@ from .parts import Part
 _COPYING_THREADS = 8  # Filling fresh memory is bound by page faults, which threads take side by side.
 _MOST_FRAGMENTED = 0.03  # Of the limit. It counts against the limit, and the ring and arriving weights cannot use it.
 _LARGE_LOSS = 0.1
-_KINDS = {Home.MEMORY: InMemory, Home.FILE: (InFile, InFolder), Home.FOLDER: InFolder}
 
 
 class Move(NamedTuple):
@@ -31,15 +30,23 @@ class Move(NamedTuple):
     folder: Path | None
 
 
+def _home_of_copy(copy: Copy | None) -> Home | None:
+    return {InMemory: Home.MEMORY, InFile: Home.FILE, InFolder: Home.FOLDER}.get(type(copy))
+
+
+def _has_copy_at(part: Part, home: Home) -> bool:
+    """Our own file does as well as the one that the weights came from."""
+    found = _home_of_copy(part.copy)
+    return found is home or (found, home) == (Home.FOLDER, Home.FILE)
+
+
 def is_at(part: Part, home: Home) -> bool:
-    if home is Home.GPU:
-        return part.is_resident
-    return not part.is_resident and isinstance(part.copy, _KINDS[home])  # type: ignore[arg-type]
+    return part.is_resident if home is Home.GPU else not part.is_resident and _has_copy_at(part, home)
 
 
 def _copy_for(move: Move, card: Card) -> Copy:
     part, home, folder = move
-    if isinstance(part.copy, _KINDS[home]) and part.copy is not None and part.copy.is_intact():  # type: ignore[arg-type]
+    if part.copy is not None and _has_copy_at(part, home) and part.copy.is_intact():
         return part.copy
     if home is Home.FOLDER:
         assert folder is not None
@@ -62,9 +69,9 @@ def carry_out(moves: Sequence[Move], card: Card) -> None:
         each.part.await_arrival(card)
     if any(each.part.is_resident for each in moves):
         card.synchronize()  # The threads do not share the caller's stream.
-    slow = [each for each in moves if each.home is Home.GPU or not isinstance(each.part.copy, _KINDS[each.home])]  # type: ignore[arg-type]
+    slow = [each for each in moves if not _has_copy_at(each.part, each.home)]
     for each in moves:
-        if each not in slow:
+        if _has_copy_at(each.part, each.home):
             move(each)
     if slow:
         with ThreadPoolExecutor(_COPYING_THREADS) as pool:
@@ -72,17 +79,13 @@ def carry_out(moves: Sequence[Move], card: Card) -> None:
         return_freed_memory()
 
 
-def _home_of_copy(copy: Copy) -> Home:
-    return Home.MEMORY if isinstance(copy, InMemory) else Home.FILE if isinstance(copy, InFile) else Home.FOLDER
-
-
 def ways_out(parts: Iterable[tuple[Member, Part]]) -> list[Move]:
     """Where each part goes. One that was never expected to leave gets its copy now, in memory while that is allowed."""
     moves, allowed, spare, excess = [], {}, None, 0
     for member, part in parts:
         placement = member.placements[-1]
-        if part.copy is not None:
-            moves.append(Move(part, _home_of_copy(part.copy), placement.folder))
+        if found := _home_of_copy(part.copy):
+            moves.append(Move(part, found, placement.folder))
             continue
         if placement not in allowed:
             allowed[placement] = placement.limits.host - placement.bytes_in_memory()

@@ -206,6 +206,7 @@ class Scheduler:
         wanted = plan.ring + sum(part.size for part in arriving) - sum(part.size for _, part in leaving)
         # A reserve may be more than there is, and a pipeline never needs more than its limit.
         wanted += min(terms.reserve, max(room + terms.reserve - least_room(footprints, terms.leader), 0))
+        wanted += max(placement.headroom - self._kept, 0)
         free = self._capacity - others - self._kept - self._rings_in_use() - bytes_on_gpu(self._members)
         return plan, running, leaving + self._making_way(wanted - free, [*fixed, *movable.values()])
 

@@ -62,6 +62,14 @@ def test_a_change_to_a_file_that_transformers_has_mapped_is_noticed(tmp_path):
             call()
 
 
+def test_saving_a_dense_pipeline_over_the_files_that_it_maps(tmp_path):
+    shutil.copytree(miniature.PATH, tmp_path, dirs_exist_ok=True)
+    limits = tight(load(None)) | {"cpu": 500_000}
+    before = draw(pipeline := load(None, tmp_path, device_map="auto", max_memory=limits, dtype=torch.bfloat16))
+    pipeline.save_pretrained(tmp_path)
+    assert torch.equal(draw(pipeline), before)
+
+
 def test_memory_that_is_merely_borrowed_does_not_count_as_a_file_s():
     """That is what transformers gives on Windows."""
     layer = torch.nn.Linear(4, 4, bias=False)

@@ -83,6 +83,14 @@ def test_moving_one_model_concerns_that_model(device):
     assert streamed(pipeline)
 
 
+def test_a_vae_that_is_moved_to_the_gpu_still_gets_room(card, device):
+    resident, pipeline = load().to(device), load()
+    card.free = size_of(pipeline)
+    fit(pipeline).vae.to(device)
+    pipeline.vae.decoder.conv_out.register_forward_hook(lambda *_: card.demand(card.free * 2 // 3))
+    assert_same(resident, pipeline)
+
+
 def test_a_model_of_a_placed_pipeline_can_be_given_limits_of_its_own(device):
     resident, pipeline = load().to(device), fit(load())
     fit(pipeline.transformer, tight(pipeline))
