@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from ..common.errors import InputError
-from ..families import unwrapped
+from ..families import family_of_tensors, unwrapped
 from ..weights.checkpoints.converters import convert
 from ..weights.checkpoints.identifying import family_in, main_part
 from ..weights.checkpoints.prefixes import prefixes, without_prefix
@@ -17,6 +17,8 @@ from ..weights.checkpoints.stored import Checkpoint, Stored
 from .blueprint import Blueprint
 from .patterns import matches_any
 
+_WRAPPER = re.compile(r"(^|\.)(language_)?model\.$")
+_CONVERTED_PREFIXES = 8  # A converter takes up to a second for each.
 # What lies beside a model that has no prefix of its own.
 _COMPONENTS = ("vae", "audio_vae", "vocoder", "first_stage_model", "text_encoders", "conditioner", "cond_stage_model")
 
@@ -34,25 +36,28 @@ def in_model_names(file: Checkpoint, blueprint: Blueprint) -> Checkpoint:
 
 def _prefix(file: Checkpoint, blueprint: Blueprint) -> str:
     """The one under which most of the model lies; of equals, the one with the least else."""
-    weights = {name: stored for name, stored in file.tensors.items() if not is_side_tensor(name)}
-    candidates = prefixes(weights, fewest=len(blueprint.shapes) // 8)
+    weights, size = {n: t for n, t in file.tensors.items() if not is_side_tensor(n)}, len(blueprint.shapes)
+    parts = {prefix: without_prefix(prefix, weights) for prefix in prefixes(weights, fewest=size // 8)}
     if blueprint.decoder_layers:  # A decoder's head and vision tower lie beside its wrappers, and are part of it.
-        candidates = [prefix for prefix in candidates if not prefix.endswith((".model.", "language_model."))]
-        candidates = [prefix for prefix in candidates if prefix != "model."]
-    scores = {}
-    for prefix in candidates if len(candidates) > 1 else ():
+        parts = {prefix: part for prefix, part in parts.items() if not _WRAPPER.search(prefix)}
+    marked = [prefix for prefix, part in parts.items() if family_of_tensors(part) is blueprint.family]
+    if len(marked) == 1 and blueprint.family.bases:  # Spares a diffusion model a second run of its converter.
+        return marked[0]
+    likeliest = sorted(parts, key=lambda prefix: (abs(len(parts[prefix]) - size), -len(prefix)))
+    scores = {"": (0, 1, 0)}
+    for prefix in likeliest[: _CONVERTED_PREFIXES if blueprint.converter else None] if len(parts) > 1 else ():
         try:
-            named = _named(without_prefix(prefix, weights), blueprint)
+            named = _named(parts[prefix], blueprint)
         except ValueError:
             continue
         found = [name for name in named if name in blueprint.shapes]
         # Encoders of one kind differ in width, which the rows show whatever the format.
         fitting = sum(named[name].shape[:1] == blueprint.shapes[name][:1] for name in found)
-        scores[prefix] = (len(found) + fitting, len(found) - len(named), len(prefix))
-        if fitting == len(named) == len(blueprint.shapes) and len(without_prefix(prefix, weights)) == len(weights):
+        if found:
+            scores[prefix] = (len(found) + fitting, len(found) - len(named), len(prefix))
+        if fitting == len(named) == size:
             break
-    best = max(scores, key=scores.__getitem__, default="")
-    return best if scores and scores[best][0] else ""
+    return max(scores, key=scores.__getitem__)
 
 
 def _named(tensors: Mapping[str, Stored], blueprint: Blueprint) -> dict[str, Stored]:
@@ -62,7 +67,8 @@ def _named(tensors: Mapping[str, Stored], blueprint: Blueprint) -> dict[str, Sto
     direct = _by_rules(tensors, blueprint)
     is_whole = direct.keys() >= wanted
     # Some converters drop whatever they do not know, so a family that has all its rules judges the surplus itself.
-    if blueprint.converter is None or (is_whole and (direct.keys() == wanted or family.architecture)):
+    is_settled = is_whole and (direct.keys() == wanted or family.architecture)
+    if blueprint.converter is None or is_settled or len(tensors) > 4 * len(wanted):
         return direct
     # A family's rules may add to the converter, which then need not give those names.
     unruled = {name for name, _, rule in file_groups(list(wanted), family) if rule is None}

@@ -25,8 +25,9 @@ def other_spelling(name: str, stored: Stored) -> str | None:
 def inferred(tensors: Mapping[str, Stored], expected: Shapes) -> dict[str, Stored]:
     """Each tensor that is not `expected` gives way to the missing ones that it can only be."""
     result, missing = dict(tensors), {name: shape for name, shape in expected.items() if name not in tensors}
+    queries = list(filter(None, map(_QUERY.fullmatch, missing)))
     for name, stored in tensors.items():
-        if name not in expected and missing and (parts := _readings(name, stored, missing)):
+        if name not in expected and (parts := _readings(name, stored, missing, queries)):
             del result[name]
             result |= parts
             for part in parts:
@@ -34,22 +35,24 @@ def inferred(tensors: Mapping[str, Stored], expected: Shapes) -> dict[str, Store
     return result
 
 
-def _readings(name: str, stored: Stored, missing: Shapes) -> dict[str, Stored]:
+def _readings(name: str, stored: Stored, missing: Shapes, queries: list[re.Match[str]]) -> dict[str, Stored]:
     if (other := other_spelling(name, stored)) and missing.get(other) == stored.shape:
         return {other: stored}
     if missing.get(f"{name}_v") == stored.shape and missing.get(f"{name}_g", ())[:1] == stored.shape[:1]:
         return _weight_norm(name, stored.unpacked())
-    triples = list(_triples(match, stored, missing)) if (match := _JOINED.fullmatch(name)) else []
+    triples = list(_triples(match, stored, missing, queries)) if (match := _JOINED.fullmatch(name)) else []
     if len(triples) != 1:
         return {}
     rows = torch.arange(stored.rows).split([missing[part][0] for part in triples[0]])
     return dict(zip(triples[0], map(stored.select, rows), strict=True))
 
 
-def _triples(joined: re.Match[str], stored: Stored, missing: Shapes) -> Iterator[list[str]]:
+def _triples(
+    joined: re.Match[str], stored: Stored, missing: Shapes, queries: list[re.Match[str]]
+) -> Iterator[list[str]]:
     """The missing q, k and v below the same module that have the joined tensor's rows between them."""
-    near = (name for name in missing if name.startswith(joined["parent"]) and name.endswith(joined["end"]))
-    for query in filter(None, map(_QUERY.fullmatch, near)):
+    parent, end = joined["parent"], joined["end"]
+    for query in (query for query in queries if query.string.startswith(parent) and query.string.endswith(end)):
         names = [query["start"] + word + query["end"] for word in _WORDS[query["word"]]]
         shapes = [missing[name] for name in names if name in missing and missing[name][1:] == stored.shape[1:]]
         if len(shapes) == 3 and sum(shape[0] for shape in shapes) == stored.rows:

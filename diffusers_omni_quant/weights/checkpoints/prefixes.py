@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Mapping
 
 from .stored import Stored
 
-_MOST_PREFIXES, _DEEPEST = 16, 5
+_MOST_PREFIXES, _DEEPEST = 48, 5
 # A part before a number names a list of blocks, which is no model.
 _PART = re.compile(r"[^.]+\.(?!\d+(\.|$))")
 
