@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,10 +10,9 @@ from accelerate.hooks import AlignDevicesHook
 from torch import nn
 from torch.nn import functional
 
-from ..kernels.rows import UNQUANTIZED
-from ..layers import LowRank, QuantizedLinear
-from ..layers.linear import add_low_rank
-from ..products import Activations
+from ..kernels.rows import UNQUANTIZED, RowCode
+from ..layers import QuantizedLinear
+from ..products import Activations, LowRank, add_low_rank
 
 _PLAIN = (QuantizedLinear, nn.Linear)
 
@@ -76,25 +75,41 @@ def projection_obstacle(module: Any, device: torch.device) -> str | None:
     return projection_obstacle(module.base_layer, device)
 
 
-class Projection:
-    """Made for each call, since adapters come and go."""
+def _layer_and_terms(module: Any) -> tuple[Any, list[LowRank]]:
+    if type(module) in _PLAIN:
+        return module, module.low_rank if type(module) is QuantizedLinear else []
+    layer, terms = _layer_and_terms(module.base_layer)
+    downs, ups = module.lora_A, module.lora_B
+    return layer, [
+        *terms,
+        *(LowRank(downs[name].weight, ups[name].weight, module.scaling[name]) for name in _live_adapters(module)),
+    ]
 
-    def __init__(self, module: Any, device: torch.device) -> None:
-        self.terms: list[LowRank] = []
-        if type(module) not in _PLAIN:
-            self.terms = [
-                LowRank(module.lora_A[name].weight, module.lora_B[name].weight, module.scaling[name])
-                for name in _live_adapters(module)
-            ]
-            module = module.base_layer
-        self.layer, self.is_dense = module, type(module) is nn.Linear
-        if not self.is_dense:
-            self.terms += module.low_rank
-        self._code = UNQUANTIZED if self.is_dense else module.code_on(device)
-        # What the kernel before it may write: adapters read the activations unrotated and unrounded.
-        self.takes = UNQUANTIZED if self.terms else self._code
 
-    def __call__(self, x: Activations) -> torch.Tensor:
-        layer = self.layer
-        out = functional.linear(x.values, layer.weight, layer.bias) if self.is_dense else layer.multiply(x, self._code)
-        return add_low_rank(out, x.values, self.terms) if self.terms else out
+class Projections:
+    """Layers that read one input. Made for each call, since adapters come and go."""
+
+    def __init__(self, modules: Sequence[nn.Module], device: torch.device) -> None:
+        self._layers, self._terms = zip(*map(_layer_and_terms, modules), strict=True)
+        self._codes = [UNQUANTIZED if type(layer) is nn.Linear else layer.code_on(device) for layer in self._layers]
+        # What the kernel before them may write.
+        self.takes = self._codes[0] if len(set(self._codes)) == 1 else UNQUANTIZED
+
+    def __call__(self, x: Activations) -> list[torch.Tensor]:
+        if self.takes.dtype is None:
+            return [_alone(x, *each) for each in zip(self._layers, self._codes, self._terms, strict=True)]
+        return _together(x, self._layers, self.takes, self._terms)
+
+
+def _together(
+    x: Activations, layers: Sequence[QuantizedLinear], code: RowCode, terms: Sequence[list[LowRank]]
+) -> list[torch.Tensor]:
+    updates = layers[0].updates(x, code, terms) if any(terms) and x.values.numel() else [None] * len(layers)
+    return [layer.multiply(x, code, update) for layer, update in zip(layers, updates, strict=True)]
+
+
+def _alone(x: Activations, layer: Any, code: RowCode, terms: list[LowRank]) -> torch.Tensor:
+    if code.dtype is not None:
+        return _together(x, [layer], code, [terms])[0]
+    out = functional.linear(x.values, layer.weight, layer.bias) if type(layer) is nn.Linear else layer.multiply(x, code)
+    return add_low_rank(out, x.values, terms)

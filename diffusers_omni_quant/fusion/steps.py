@@ -16,7 +16,7 @@ from ..kernels.row_rope import row_rope
 from ..kernels.rows import UNQUANTIZED, RowCode
 from ..products import Activations
 from .attention import attention
-from .projection import Projection
+from .projection import Projections
 
 Rope = tuple[torch.Tensor, torch.Tensor]  # A rotary embedding's cosines and sines.
 
@@ -41,13 +41,7 @@ class Stream(NamedTuple):
 
 
 def project(x: torch.Tensor, *layers: nn.Module) -> list[torch.Tensor]:
-    activations = Activations(x)
-    return [Projection(layer, x.device)(activations) for layer in layers]
-
-
-def _common_code(projections: Sequence[Projection]) -> RowCode:
-    code = projections[0].takes
-    return code if all(each.takes == code for each in projections) else UNQUANTIZED
+    return Projections(layers, x.device)(Activations(x))
 
 
 def _normed(
@@ -68,11 +62,9 @@ def norm_project(
 
     The scale and the shift have a row for each sample or each token, or else the rows that `index` picks from.
     """
-    projections = [Projection(layer, x.device) for layer in layers]
-    code = _common_code(projections)
-    values, scales = _normed(x, norm, scale, shift, code, index)
-    activations = Activations(values, scales, code, x.dtype)
-    return [projection(activations) for projection in projections]
+    projections = Projections(layers, x.device)
+    values, scales = _normed(x, norm, scale, shift, projections.takes, index)
+    return projections(Activations(values, scales, projections.takes, x.dtype))
 
 
 def joined_norm_project(
@@ -81,12 +73,11 @@ def joined_norm_project(
     """`norm_project` of several sequences end to end. They are joined once they are rounded, when they are smallest."""
     if len(xs) == 1:
         return norm_project(xs[0], norm, scales[0], shifts[0], *layers)
-    projections = [Projection(layer, xs[0].device) for layer in layers]
-    code = _common_code(projections)
+    projections = Projections(layers, xs[0].device)
+    code = projections.takes
     parts = [_normed(x, norm, scale, shift, code) for x, scale, shift in zip(xs, scales, shifts, strict=True)]
     row_scales = None if code.dtype is None else torch.cat([part[1] for part in parts], 1)
-    activations = Activations(torch.cat([part[0] for part in parts], 1), row_scales, code, xs[0].dtype)
-    return [projection(activations) for projection in projections]
+    return projections(Activations(torch.cat([part[0] for part in parts], 1), row_scales, code, xs[0].dtype))
 
 
 def activate_project(
@@ -97,9 +88,9 @@ def activate_project(
     activation: str = "silu",
 ) -> torch.Tensor:
     """`layer(cat(plain, activation(gate) * up))`, where the activation is "silu", "gelu" or "sigmoid"."""
-    projection = Projection(layer, gate.device)
+    projection = Projections([layer], gate.device)
     values, scales = activate(gate, up, plain, activation, *projection.takes)
-    return projection(Activations(values, scales, projection.takes, gate.dtype))
+    return projection(Activations(values, scales, projection.takes, gate.dtype))[0]
 
 
 def add_gated(

@@ -72,12 +72,16 @@ def _launch(
     weight_scales: torch.Tensor,
     bias: torch.Tensor | None,
     dtype: torch.dtype,
+    hidden: torch.Tensor | None = None,
+    up: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    # A small product takes the GPU less time than a call to cuBLAS takes the host, and ours is as fast there.
-    is_small = row_scales.numel() * weight.shape[0] <= tiles.FEW_OUTPUTS and weight.shape[1] <= _SHALLOW
-    is_ours = (is_small and tiles.is_hopper(rows.device)) or not has_torch_product(rows.device)
-    product = scaled_gemm.launch if is_ours else torch_product
-    return product(rows, row_scales, weight, weight_scales, bias, dtype)
+    width, depth = weight.shape
+    # A small product takes the GPU less time than a call to cuBLAS takes the CPU, and ours is as fast there.
+    is_small = row_scales.numel() * width <= tiles.FEW_OUTPUTS and depth <= _SHALLOW
+    is_faster = (is_small or width <= tiles.THIN or up is not None) and tiles.is_hopper(rows.device)
+    if is_faster or width % ALIGNMENT or not has_torch_product(rows.device):
+        return scaled_gemm.launch(rows, row_scales, weight, weight_scales, bias, dtype, hidden, up)
+    return scaled_gemm.add_update(torch_product(rows, row_scales, weight, weight_scales, bias, dtype), hidden, up)
 
 
 fp8_gemm = Operation("fp8_gemm", scaled_gemm.reference, _launch)

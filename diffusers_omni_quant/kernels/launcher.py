@@ -16,6 +16,11 @@ _FEATURE = "quick kernel launches"
 OPTIONS = {"enable_fp_fusion": True}
 
 
+def _is_pointer(argument: Any) -> bool:
+    """A tensor, a descriptor of one for TMA, or None in place of either."""
+    return argument is None or isinstance(argument, Tensor) or hasattr(argument, "block_shape")
+
+
 class Launcher:
     """Triton works out on every launch which compiled form suits the arguments. This remembers its answer.
 
@@ -29,15 +34,17 @@ class Launcher:
         self._remembered: dict[tuple[Any, ...], tuple[Any, ...]] = {}
 
     def __call__(self, grid: tuple[int, int, int], warps: int, *arguments: Any, stages: int = 3) -> None:
-        """`arguments` are all of the kernel's, in order. The first is a tensor on the current device."""
+        """`arguments` are all of the kernel's, in order. The first points to memory on the current device."""
         if self._pointers is None:
-            self._pointers = [i for i, each in enumerate(arguments) if each is None or isinstance(each, Tensor)]
+            self._pointers = [i for i, each in enumerate(arguments) if _is_pointer(each)]
         described, values = list(arguments), list(arguments)
         for index in self._pointers:
-            if (tensor := arguments[index]) is not None:
+            if isinstance(tensor := arguments[index], Tensor):
                 # Given a tensor, Triton asks the driver where it is. That is in the key, so once is enough.
                 values[index] = address = tensor.data_ptr()
                 described[index] = tensor.dtype, tensor.get_device(), address % 16
+            elif tensor is not None:
+                described[index] = tensor.base.dtype, tensor.base.get_device(), *tensor.block_shape
         key = (warps, stages, *described)
         if (remembered := self._remembered.get(key)) is not None:
             # As Inductor launches kernels. The three omitted arguments serve Triton's own profiler.

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .launcher import OPTIONS
-from .runtime import triton
+from .runtime import jit, tl, triton
 
 
 class Tile(NamedTuple):
@@ -30,7 +30,19 @@ CANDIDATES = (Tile(128, 128, 128, 4, 3), Tile(128, 256, 64, 8, 3), Tile(128, 128
 AMD_CANDIDATES = (Tile(128, 128, 64, 8, 2), Tile(64, 128, 64, 4, 2))
 LONGEST_STEP = max(tile.step for tile in CANDIDATES)
 FEW_OUTPUTS = 2**21
+THIN, THIN_TILE = 256, Tile(64, 64, 128, 4, 6)  # For widths up to that, such as an adapter's rank.
 _TIMED_CALLS = 4
+
+
+@jit
+def corner(
+    index: tl.tensor, tokens: tl.tensor, width: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Tiles go down a band of 16 before they go across, so that those in flight share their operands in L2."""
+    per_band = 16 * tl.cdiv(width, COLUMNS)
+    top = index // per_band * 16
+    height = tl.minimum(tl.cdiv(tokens, ROWS) - top, 16)
+    return (top + index % per_band % height) * ROWS, index % per_band // height * COLUMNS
 
 
 @functools.cache
@@ -43,9 +55,11 @@ def multiprocessors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 
-def measured(device: torch.device, outputs: int) -> Tile | None:
+def measured(device: torch.device, tokens: int, width: int) -> Tile | None:
     """With few outputs, the larger tile would leave multiprocessors idle."""
-    return CANDIDATES[0 if outputs > FEW_OUTPUTS else -1] if is_hopper(device) else None
+    if not is_hopper(device):
+        return None
+    return THIN_TILE if width <= THIN else CANDIDATES[0 if tokens * width > FEW_OUTPUTS else -1]
 
 
 def size_class(tokens: int) -> int:
@@ -71,7 +85,7 @@ def _tuner(kernel: Any) -> Any:
         triton.Config(dict(zip(("ROWS", "COLUMNS", "STEP"), tile.shape, strict=True)), tile.warps, tile.stages)
         for tile in (CANDIDATES if torch.version.hip is None else AMD_CANDIDATES)
     ]
-    key = ["width", "depth", "size_class"]
+    key = ["width", "depth", "size_class", "RANK"]
     return triton.autotune(configs, key, do_bench=_milliseconds, cache_results=True)(kernel)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import torch
 from torch import nn
@@ -11,33 +11,14 @@ from torch.nn import functional
 
 from ..common.errors import InputError
 from ..formats import FORMATS, Payload
-from ..kernels.accumulate import add_product
 from ..kernels.rows import UNQUANTIZED, RowCode
-from ..products import DENSE, PRODUCTS, Activations
+from ..products import EIGHT_BIT, PRODUCTS, Activations, LowRank, Update, add_low_rank, project_down
 from .base import PackedWeight
 from .sharing import rounded_once
 
 LOW_RANK_KEYS = ("delta_down", "delta_up")  # Without "lora" in them, or peft takes them for its own.
 INPUT_SCALE = "pre_quant_scale"  # A buffer of float32 viewed as int32, where the format `scales_input`.
-
-
-class LowRank(NamedTuple):
-    """The weight change `scaling * up @ down`."""
-
-    down: torch.Tensor
-    up: torch.Tensor
-    scaling: float = 1.0
-
-
-def add_low_rank(out: torch.Tensor, x: torch.Tensor, terms: Sequence[LowRank]) -> torch.Tensor:
-    """Add the terms' effect on `x` to a fresh `out`, inside the second product where gradients allow."""
-    for down, up, scaling in terms:
-        hidden = functional.linear(x, down.to(x.device, x.dtype)).flatten(0, -2)
-        if isinstance(scaling, torch.Tensor):  # Hot-swapping makes it one, so that a new value compiles nothing.
-            hidden, scaling = hidden * scaling.to(hidden), 1.0
-        rows, up = out.view(-1, out.shape[-1]), up.to(x.device, x.dtype).t()
-        out = add_product(rows, hidden, up, scaling).view(out.shape)
-    return out
+_MOST_SAMPLES = 65535  # CUDA's limit on a grid's second axis, along which kernels lay a batch.
 
 
 def _multiply_to(up: torch.Tensor, down: torch.Tensor, shape: tuple[int, int]) -> bool:
@@ -93,33 +74,49 @@ class QuantizedLinear(PackedWeight, nn.Linear):  # type: ignore[override]
     def input_scale(self) -> torch.Tensor | None:
         return None if (factors := self._buffers.get(INPUT_SCALE)) is None else factors.view(torch.float32)
 
-    def multiply(self, x: Activations, code: RowCode) -> torch.Tensor:
+    def updates(self, x: Activations, code: RowCode, terms: Sequence[Sequence[LowRank]]) -> list[Update | None]:
+        """For `multiply`, of this layer and of others that take `x` in the same 8-bit `code`."""
+        return project_down(EIGHT_BIT[self.product], x, code, terms)
+
+    def multiply(self, x: Activations, code: RowCode, update: Update | None = None) -> torch.Tensor:
         """The packed weight's part of the output, with the bias and with no gradient. `code` is from `code_on`."""
         if (factors := self.input_scale()) is not None:
             x = Activations(_scaled(x.values, factors))
             code = UNQUANTIZED if self.product_obstacle(factors.device) else self.code
-        bias, product = self.bias, DENSE if code.dtype is None or not x.values.numel() else self.product
+        bias, format = self._parameters["bias"], FORMATS[self.format]
         if bias is not None and bias.dtype != x.dtype:
             bias = bias.to(x.dtype)  # type: ignore[assignment]
-        return PRODUCTS[product].matmul(x, FORMATS[self.format], self.payload(), code, bias)
+        if code.dtype is None or not x.values.numel():
+            return format.linear(x.values, self.payload(), bias)
+        return EIGHT_BIT[self.product].matmul(x, format, self.payload(), code, bias, update)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        if input.shape[-1] != self.in_features or input.device != self.qweight.device:
+        # Small models wait for this code, so it spares lookups through `nn.Module` and views of three dimensions.
+        shape, device, parameters = input.shape, input.device, self._parameters
+        bias, qweight = parameters["bias"], parameters["qweight"]
+        assert qweight is not None
+        if shape[-1] != self.in_features or device != qweight.device:
             raise RuntimeError(
-                f"A quantized layer of width {self.in_features} on {self.qweight.device} "
-                f"got an input of shape {tuple(input.shape)} on {input.device}."
+                f"A quantized layer of width {self.in_features} on {qweight.device} "
+                f"got an input of shape {tuple(shape)} on {device}."
             )
-        x, bias, device_type = input.reshape(1, -1, self.in_features), self.bias, input.device.type
+        is_batch = len(shape) == 3 and shape[0] <= _MOST_SAMPLES
+        x, device_type = input if is_batch else input.reshape(1, -1, self.in_features), device.type
         if device_type != "meta" and torch.is_autocast_enabled(device_type):
             x = x.to(torch.get_autocast_dtype(device_type))
+        terms = self.low_rank
         if not (torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad))):
-            code = self.code_on(x.device)
-            out = self.multiply(rounded_once(input, x, code, self), code)
+            code, update = self.code_on(device), None
+            activations = rounded_once(input, x, code, self)
+            if terms and code.dtype is not None and x.numel():
+                (update,), terms = self.updates(activations, code, [terms]), []
+            out = self.multiply(activations, code, update)
         elif torch.compiler.is_compiling():
             out = functional.linear(x, self.decode(x.dtype), bias)
         else:
             out = _FrozenProduct.apply(x, bias, self)
-        return add_low_rank(out, x, self.low_rank).view(*input.shape[:-1], self.out_features)
+        out = add_low_rank(out, x, terms) if terms else out
+        return out if is_batch else out.view(*shape[:-1], self.out_features)
 
     def decode(self, dtype: torch.dtype) -> torch.Tensor:
         factors = self.input_scale()

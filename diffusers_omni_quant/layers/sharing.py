@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import Any
 
 import torch
-from torch.utils.weak import WeakTensorKeyDictionary
 
 from ..kernels.activate import quantize_tokens
 from ..kernels.rows import RowCode
 from ..products import Activations
 
-_last: Any = WeakTensorKeyDictionary()  # Holds one entry, for as long as its input lives.
+_last: dict[tuple[Any, ...], tuple[Activations, list[int], Any]] = {}  # One entry, for as long as its input lives.
+
+
+def _forget(_: object) -> None:
+    _last.clear()
 
 
 def rounded_once(source: torch.Tensor, x: torch.Tensor, code: RowCode, layer: object) -> Activations:
@@ -24,12 +28,12 @@ def rounded_once(source: torch.Tensor, x: torch.Tensor, code: RowCode, layer: ob
         return Activations(*quantize(x, *code), code, x.dtype)
     if source.is_inference():  # It has no version to show a change.
         return Activations(x)
-    state = (source._version, source.data_ptr(), x.dtype, code)
-    known, rounded, readers = _last.get(source, (None, None, ()))
+    state = (id(source), source._version, source.data_ptr(), x.dtype, code)
+    entry = _last.get(state)
     # A layer that comes again starts another pass, before which anything may have written to the tensor's memory.
-    if known != state or id(layer) in readers:
+    if entry is None or id(layer) in entry[1]:
         _last.clear()
-        rounded, readers = Activations(*quantize_tokens(x, *code), code, x.dtype), []
-        _last[source] = state, rounded, readers
-    readers.append(id(layer))
-    return rounded
+        rounded = Activations(*quantize_tokens.run(x, *code), code, x.dtype)
+        entry = _last[state] = rounded, [], weakref.ref(source, _forget)
+    entry[1].append(id(layer))
+    return entry[0]

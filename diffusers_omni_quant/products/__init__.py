@@ -3,9 +3,21 @@
 from .dense import Dense
 from .fp8 import FP8
 from .int8 import INT8
-from .product import Activations, Product
+from .low_rank import LowRank, add_low_rank, project_down
+from .product import Activations, Product, Update
 
-__all__ = ["DENSE", "PRODUCTS", "Activations", "Product"]
+__all__ = [
+    "DENSE",
+    "EIGHT_BIT",
+    "PRODUCTS",
+    "Activations",
+    "LowRank",
+    "Product",
+    "Update",
+    "add_low_rank",
+    "project_down",
+]
 
-PRODUCTS: dict[str, Product] = {each.name: each for each in (Dense(), FP8(), INT8())}
+EIGHT_BIT = {each.name: each for each in (FP8(), INT8())}
 DENSE = Dense.name
+PRODUCTS: dict[str, Product] = {DENSE: Dense(), **EIGHT_BIT}

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import torch
 
-from ..formats import Format, Payload
+from ..formats import Format
 from ..kernels.rows import UNQUANTIZED, RowCode
-from .product import Activations, Product
+from .product import Product
 
 
 class Dense(Product):
@@ -17,8 +17,3 @@ class Dense(Product):
 
     def obstacle(self, shape: tuple[int, int], device: torch.device) -> str | None:
         return None
-
-    def matmul(
-        self, x: Activations, format: Format, weight: Payload, code: RowCode, bias: torch.Tensor | None
-    ) -> torch.Tensor:
-        return format.linear(x.values, weight, bias)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import torch
 
 from ..formats import Format, Payload
@@ -32,6 +34,13 @@ class Activations:
         return values, scales
 
 
+class Update(NamedTuple):
+    """`hidden @ up.T`, which a product adds to its result."""
+
+    hidden: torch.Tensor
+    up: torch.Tensor
+
+
 class Product:
     name: str
     label: str
@@ -45,16 +54,17 @@ class Product:
         """Why the dense product has to stand in for a weight of `shape` on `device`, or None."""
         raise NotImplementedError
 
-    def matmul(
-        self, x: Activations, format: Format, weight: Payload, code: RowCode, bias: torch.Tensor | None
-    ) -> torch.Tensor:
-        raise NotImplementedError
-
 
 class EightBitProduct(Product):
     gemm: Operation
 
     def matmul(
-        self, x: Activations, format: Format, weight: Payload, code: RowCode, bias: torch.Tensor | None
+        self,
+        x: Activations,
+        format: Format,
+        weight: Payload,
+        code: RowCode,
+        bias: torch.Tensor | None,
+        update: Update | None,
     ) -> torch.Tensor:
-        return self.gemm(*x.in_code(code), *format.operand(weight, code), bias, x.dtype)
+        return self.gemm(*x.in_code(code), *format.operand(weight, code), bias, x.dtype, *update or ())

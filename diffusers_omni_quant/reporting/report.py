@@ -15,6 +15,8 @@ from ..formats import FORMATS
 from ..fusion import fused_blocks
 from ..fusion.attention import attention_note
 from ..hosts.models import config_of, is_pipeline, models_of, offload_groups
+from ..kernels.runtime import failure
+from ..kernels.scaled_gemm import HOPPER_FORM
 from ..layers import PackedWeight, QuantizedLinear
 from ..layers.joined import JoinedLinear
 from ..placement import device_of, note_of, streamed_bytes
@@ -182,7 +184,9 @@ def _kernel(layer: PackedWeight, device: torch.device) -> tuple[str, str | None]
         return f"{'torch' if obstacle else 'Triton'} decode of used rows", obstacle
     code, stand_in = layer.code_on(device), layer.product_obstacle(device)
     label = PRODUCTS[DENSE if stand_in else layer.product].label
+    if code.dtype is not None:
+        stand_in = failure(HOPPER_FORM)
     if format.is_operand(layer.in_features, code):
-        return label, None
+        return label, stand_in
     obstacle = format.decode_obstacle(device, code)
     return f"{'torch' if obstacle else 'Triton'} decode, {label}", stand_in or obstacle

@@ -158,8 +158,7 @@ def test_inductor(make_subject, backend):
 
 @pytest.mark.slow
 def test_inductor_adds_adapters_without_copying_the_output(make_subject, device):
-    # INT8, since Inductor rounds to FP8 in a kernel of its own.
-    layer = make_subject("flux2", "int8").model.transformer_blocks[0].attn.to_q
+    layer = make_subject("flux2", "gguf").model.transformer_blocks[0].attn.to_q  # Its product is dense.
     width, x = layer.in_features, torch.randn(2, 5, layer.in_features, device=device)
     terms = [LowRank(torch.randn(4, width).to(x), torch.randn(width, 4).to(x), scaling) for scaling in (0.5, -2.0)]
     with torch.no_grad():

@@ -46,9 +46,10 @@ NUMBERS = ("_batch", "_token", "tokens", "width", "depth", "size_class", "_head"
 ROW_KERNELS = pytest.mark.parametrize("kernel", [activate.activate_kernel, norm.norm_kernel], ids=["activate", "norm"])
 
 
-def build(kernel, arch, rotation=1, tile=None, options=None, **types):
+def build(kernel, arch, rotation=1, tile=None, options=None, rank=0, **types):
     known = CONSTANTS | HEADS | SWITCHES | {"ROTATION": rotation, "QUERIES": portable.QUERIES, "KEYS": portable.KEYS}
     known |= dict(zip(("ROWS", "COLUMNS", "STEP"), tile.shape, strict=True)) if tile else {"COLUMNS": 64}
+    known |= {"RANK": rank} | ({} if rank else {"hidden": None, "up": None})
     signature = {
         name: "i32" if name.endswith(NUMBERS) else (TYPES | types).get(name, "*bf16")
         for name in kernel.arg_names
@@ -108,6 +109,14 @@ def test_the_portable_product_runs_on_tensor_cores_and_fits(tile, arch, operand)
     assert_fits(compiled, arch)
 
 
+@pytest.mark.parametrize("tile", tiles.CANDIDATES, ids=str)
+@pytest.mark.parametrize(("arch", "operand"), [(86, "*i8"), (89, "*fp8e4nv"), (120, "*i8")])
+def test_the_portable_product_fits_with_an_adapter(tile, arch, operand):
+    compiled = build(scaled_gemm.portable_kernel, arch, tile=tile, rank=64, x=operand, weight="*u8")
+    assert ".f32.bf16.bf16" in compiled.asm["ptx"]
+    assert_fits(compiled, arch)
+
+
 @pytest.mark.parametrize("tile", tiles.AMD_CANDIDATES, ids=str)
 @pytest.mark.parametrize("arch", ["gfx1100", "gfx1201"])
 def test_the_portable_product_fits_a_radeon(tile, arch):
@@ -116,13 +125,39 @@ def test_the_portable_product_fits_a_radeon(tile, arch):
     assert spilled_bytes(compiled) == 0 and compiled.metadata.shared <= 64 * 1024
 
 
-def test_the_tma_product_fits_hopper():
-    rows, columns, step = scaled_gemm.TMA_TILE.shape
-    blocks = {"out": f"bf16[{rows},{columns // 2}]", "x": f"i8[{rows},{step}]", "weight": f"i8[{columns},{step}]"}
-    types = {name: f"tensordesc<{block}>" for name, block in blocks.items()}
-    compiled = build(scaled_gemm.tma_kernel, 90, tile=scaled_gemm.TMA_TILE, **types)
-    assert "cp.async.bulk.tensor" in compiled.asm["ptx"] and "wgmma" in compiled.asm["ptx"]
-    assert_fits(compiled, 90)
+@pytest.fixture
+def build_for_hopper(monkeypatch):
+    """Gives a list, into which the kernel is built for sm_90 where it would be launched."""
+    from triton.backends.compiler import GPUTarget
+    from triton.runtime import driver
+
+    stand_in = SimpleNamespace(
+        get_current_device=lambda: "sm_90",
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", 90, 32),
+    )
+    monkeypatch.setattr(driver, "_active", stand_in)
+
+    def watch(kernel):
+        built, run = [], type(kernel).run
+        monkeypatch.setattr(
+            kernel, "run", lambda *args, **named: built.append(run(kernel, *args, **named | {"warmup": True}))
+        )
+        return built
+
+    return watch
+
+
+@pytest.mark.parametrize(("code", "rank"), [(torch.int8, 0), (torch.int8, 12), (torch.float8_e4m3fn, 64)], ids=str)
+def test_the_product_s_hopper_form_fits(build_for_hopper, code, rank):
+    from diffusers_omni_quant.kernels import scaled_gemm_hopper
+
+    built, out = build_for_hopper(scaled_gemm_hopper.hopper_kernel), torch.zeros(256, 256, dtype=torch.bfloat16)
+    x, scales, adapter = out.to(code), out[0].float(), out[:, :rank].contiguous() if rank else None
+    scaled_gemm_hopper.launch(1, out, x, x, scales, scales, out[0], adapter, adapter)
+    assert re.search(TENSOR_CORES["*i8" if code == torch.int8 else "*fp8e4nv"], built[0].asm["ptx"])
+    assert (".f32.bf16.bf16" in built[0].asm["ptx"]) == (rank > 0)
+    assert_fits(built[0], 90)
 
 
 @pytest.mark.parametrize("arch", [80, 120])
@@ -154,23 +189,11 @@ def test_attention_s_rounding_fits_a_consumer_card(kernel, arch):
 
 
 @pytest.mark.parametrize("size", attention.HEAD_SIZES)
-def test_attention_s_hopper_form_builds(size, monkeypatch):
-    from triton.backends.compiler import GPUTarget
-    from triton.runtime import driver
-
+def test_attention_s_hopper_form_builds(build_for_hopper, size, monkeypatch):
     from diffusers_omni_quant.kernels.attention import hopper
 
-    stand_in = SimpleNamespace(
-        get_current_device=lambda: "sm_90",
-        get_current_stream=lambda device: 0,
-        get_current_target=lambda: GPUTarget("cuda", 90, 32),
-    )
-    kernel, built = hopper.hopper_kernel, []
-    monkeypatch.setattr(driver, "_active", stand_in)
+    built = build_for_hopper(hopper.hopper_kernel)
     monkeypatch.setattr(operands.Launcher, "__call__", lambda *_: None)
-    monkeypatch.setattr(
-        kernel, "run", lambda *args, **named: built.append(type(kernel).run(kernel, *args, **named | {"warmup": True}))
-    )
     x = torch.zeros(1, 200, 2, size, dtype=torch.bfloat16)
     hopper.launch(1, x, operands.pack(x, x, x, None, torch.float8_e4m3fn))
     assert ".s32.s8.s8" in built[0].asm["ptx"] and ".f32.e4m3.e4m3" in built[0].asm["ptx"]

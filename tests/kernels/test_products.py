@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from diffusers_omni_quant.kernels import scaled_gemm, tiles
 from diffusers_omni_quant.kernels.activate import quantize_tokens
 from diffusers_omni_quant.kernels.int8_decode import int8_decode, thin_product
+from diffusers_omni_quant.kernels.int8_gemm import int8_gemm
 from diffusers_omni_quant.kernels.rotation import GROUPS, group_for, rotated
 from tests.support.exact import hadamard, relative_error, rotate_exactly
 from tests.support.triton_tools import INTERPRETED
@@ -80,17 +81,57 @@ def test_the_portable_product_takes_any_shape_and_layout(tokens, width, depth):
     torch.testing.assert_close(out.double(), exact(x, *others), rtol=1e-5, atol=1e-5)
 
 
-@pytest.mark.kernel
+@pytest.fixture
+def hopper_form(device):
+    if not tiles.is_hopper(device):
+        pytest.skip("this form runs on Hopper only")
+    from diffusers_omni_quant.kernels import scaled_gemm_hopper
+
+    return scaled_gemm_hopper.launch
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("biased", [False, True])
-def test_the_tma_product_is_the_portable_one_bit_for_bit(device, biased):
-    if device.type == "cuda" and not tiles.is_hopper(device):
-        pytest.skip("the TMA form runs on Hopper only")
+def test_the_hopper_product_is_the_portable_one_bit_for_bit(hopper_form, device, biased):
     x, x_scales, weight, scales, bias = arguments = operands(device, 2200, 392, 400, biased=biased)
-    tma, portable = (torch.full((2200, 392), torch.nan, dtype=torch.bfloat16, device=device) for _ in range(2))
-    scaled_gemm.launch_tma(5, tma, x, weight, x_scales, scales, bias)
+    own, portable = (torch.full((2200, 392), torch.nan, dtype=torch.bfloat16, device=device) for _ in range(2))
+    hopper_form(5, own, x, weight, x_scales, scales, bias, None, None)
     scaled_gemm.launch_portable(portable, x, weight, x_scales, scales, bias)
-    assert relative_error(tma, exact(*arguments)) < ROUNDING[torch.bfloat16]
-    assert torch.equal(tma, portable)
+    assert relative_error(own, exact(*arguments)) < ROUNDING[torch.bfloat16]
+    assert torch.equal(own, portable)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("code", "dtype"), [(torch.int8, torch.float16), (torch.float8_e4m3fn, torch.bfloat16)], ids=str
+)
+def test_the_hopper_product_adds_an_adapter_of_any_rank(hopper_form, device, code, dtype):
+    for programs, depth, rank, start in ((3, 400, 1, 3), (132, 16, 12, 8), (3, 128, 64, 64), (7, 1024, 328, 4)):
+        x, x_scales, weight, scales, bias = arguments = operands(device, 700, 392, depth, code)
+        hidden = torch.full((700, 400), torch.nan, dtype=dtype, device=device)[:, start : start + rank].normal_()
+        up, out = torch.randn(392, rank, device=device).to(dtype), hidden.new_full((700, 392), torch.nan)
+        hopper_form(programs, out, x, weight, x_scales, scales, bias, hidden, up)
+        error = relative_error(out, exact(*arguments) + hidden.double() @ up.double().T)
+        assert error < ROUNDING[dtype] + FAST_ACCUMULATION * code.is_floating_point
+
+
+@pytest.mark.parametrize("code", [torch.int8, torch.float8_e4m3fn], ids=str)
+@pytest.mark.parametrize(
+    ("rank", "dtype"),
+    [(1, torch.float16), (24, torch.bfloat16), (136, torch.float16), (300, torch.bfloat16), (8, torch.float32)],
+    ids=str,
+)
+def test_an_adapter_s_second_half_is_added(implementation, device, code, rank, dtype):
+    if code.is_floating_point and device.type == "cuda" and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("this GPU has no FP8")
+    arguments = operands(device, 70, 272, 48, code)
+    hidden, up = (
+        torch.randn(70, rank + 3, device=device).to(dtype)[:, 3:],
+        torch.randn(272, rank, device=device).to(dtype),
+    )
+    out = implementation(int8_gemm)(*arguments, dtype, hidden, up)
+    error = relative_error(out, exact(*arguments) + hidden.double() @ up.double().T)
+    assert error < 1.5 * ROUNDING[dtype] + FAST_ACCUMULATION * code.is_floating_point
 
 
 @pytest.mark.kernel

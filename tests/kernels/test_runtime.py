@@ -9,8 +9,8 @@ from unittest import mock
 import pytest
 import torch
 
-from diffusers_omni_quant import ggml
-from diffusers_omni_quant.kernels import fp8_gemm, runtime, scaled_gemm
+from diffusers_omni_quant import INT8Config, ggml, report
+from diffusers_omni_quant.kernels import fp8_gemm, runtime, scaled_gemm, tiles
 from diffusers_omni_quant.kernels.activate import activate, quantize_tokens
 from diffusers_omni_quant.kernels.attention import int8_attention
 from diffusers_omni_quant.kernels.launcher import Launcher
@@ -42,6 +42,22 @@ def test_a_failing_kernel_falls_back_and_says_so_once(monkeypatch, device):
     assert all(torch.equal(result, 2 * x) for result in results)
     assert ["no compiler found" in str(warning.message) for warning in caught] == [True]
     assert "no compiler found" in gated_residual.obstacle(device)
+
+
+@pytest.mark.usefixtures("launching")
+def test_the_portable_product_stands_in_for_a_hopper_form_that_does_not_build(monkeypatch, checkpoint, fast_paths):
+    monkeypatch.setattr(tiles, "is_hopper", lambda device: True)
+    monkeypatch.setattr(scaled_gemm, "_FEWEST_FOR_HOPPER", 1)
+    monkeypatch.setattr(scaled_gemm, "_hopper_form", fail)
+    monkeypatch.setattr(scaled_gemm, "launch_portable", portable := mock.Mock())
+    x, scales = quantize_tokens.reference(torch.randn(16, 16), torch.int8, 1)
+    with pytest.warns(UserWarning, match="Hopper form") as caught:
+        for _ in range(2):
+            scaled_gemm.launch(x, scales, x, scales, None, torch.bfloat16)
+    assert (len(caught), portable.call_count) == (1, 2)
+    monkeypatch.setattr(runtime, "triton_obstacle", lambda device: "no kernel is needed from here on")
+    model_class, folder = checkpoint("flux2")
+    assert "no compiler found" in str(report(model_class.from_pretrained(folder, quantization_config=INT8Config())))
 
 
 @pytest.mark.usefixtures("launching")
@@ -80,7 +96,7 @@ def test_fp8_takes_our_product_where_torch_s_is_missing_or_unsound(
     monkeypatch.setattr(fp8_gemm, "has_torch_product", fp8_gemm.has_torch_product.__wrapped__)
     monkeypatch.setattr(fp8_gemm, "torch_product", fail if broken else lambda *args: "torch")
     monkeypatch.setattr(scaled_gemm, "launch", lambda *args: "ours")
-    assert fp8_gemm.fp8_gemm.kernel(*[torch.empty(1, 8192, device=device)] * 3, *[None] * 3) == (
+    assert fp8_gemm.fp8_gemm.kernel(*[torch.empty(512, 8192, device=device)] * 3, *[None] * 3) == (
         "ours" if portable else "torch"
     )
 

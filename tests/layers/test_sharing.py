@@ -55,7 +55,7 @@ def test_a_write_behind_torch_s_back_is_seen_by_the_next_pass(load, device):
 def test_nothing_outlives_the_input(load, device):
     x = torch.randn(1, 40, 256, device=device)
     load().to_q(x)
-    rounded = weakref.ref(sharing._last[x][1].values)
+    (rounded,) = (weakref.ref(entry[0].values) for entry in sharing._last.values())
     del x
     assert rounded() is None
 

@@ -14,7 +14,7 @@ INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
 
 def correct_interpreter_rounding():
-    """Triton's interpreter rounds to bfloat16 and E4M3 wrongly, so let torch do those casts."""
+    """Triton's interpreter rounds to bfloat16 and E4M3 wrongly, and multiplies bfloat16's bits as integers."""
     import triton.language as tl
     from triton.runtime import interpreter
 
@@ -34,7 +34,13 @@ def correct_interpreter_rounding():
         converted = floats.to(dtypes[target])
         return converted.view(torch.uint8).numpy().view(unsigned[converted.itemsize]).reshape(values.shape)
 
-    interpreter._convert_float = convert
+    def widened(operand):
+        if operand.dtype.scalar != tl.bfloat16:
+            return operand
+        return interpreter.TensorHandle(convert(operand.data, tl.bfloat16, tl.float32, None).view("f4"), tl.float32)
+
+    interpreter._convert_float, dot = convert, interpreter.InterpreterBuilder.create_dot
+    interpreter.InterpreterBuilder.create_dot = lambda self, a, b, *rest: dot(self, widened(a), widened(b), *rest)
 
 
 def speed_up_interpreter_flips():
