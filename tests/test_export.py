@@ -1,8 +1,6 @@
 """Exported files, as readers that share no code with this package see them."""
 
-import functools
 import json
-from contextlib import nullcontext
 
 import diffusers
 import gguf
@@ -13,7 +11,6 @@ from safetensors.torch import load_file
 
 from diffusers_omni_quant import FP8Config, GGUFConfig, export_gguf, miniature
 from diffusers_omni_quant.export import export_safetensors
-from tests.compatibility.subjects import offload
 from tests.support.gguf_files import write_gguf
 from tests.support.hub import hub  # noqa: F401 (a fixture)
 from tests.support.models import TRANSFORMERS, build, relative_error, run
@@ -121,22 +118,6 @@ def test_an_adapter_is_not_dropped_silently(tmp_path):
     model.add_adapter(peft.LoraConfig(r=2, target_modules=["to_q"]))
     with pytest.raises(ValueError, match="has adapters"):
         export_gguf(model, tmp_path / "m.gguf", quant_type="Q8_0")
-
-
-@pytest.mark.parametrize("config", [None, GGUFConfig(quant_type="Q8_0")], ids=["dense", "quantized"])
-@pytest.mark.parametrize("mode", ["block", "sequential", "block_disk", "fused projections"])
-def test_a_model_in_any_state_gives_the_same_file_or_none(config, mode, checkpoint, tmp_path):
-    kind, folder = checkpoint("flux2")
-    model = kind.from_pretrained(folder, quantization_config=config)
-    export = functools.partial(export_gguf, model, tmp_path / "m.gguf", quant_type=None if config else "Q8_0")
-    expected = contents(export())
-    if mode == "fused projections":
-        model.fuse_qkv_projections()
-    else:
-        offload(model, mode, torch.device("cpu"), tmp_path / "offloaded")
-    with pytest.raises(ValueError, match="offloading") if mode in ("sequential", "block_disk") else nullcontext():
-        export(overwrite=True)
-    assert contents(tmp_path / "m.gguf") == expected
 
 
 @pytest.fixture(scope="module")

@@ -1,11 +1,13 @@
+import functools
 import json
 import shutil
+from contextlib import nullcontext
 
 import diffusers
 import pytest
 import torch
 
-from diffusers_omni_quant import miniature, report
+from diffusers_omni_quant import GGUFConfig, export_gguf, miniature, report
 
 from .subjects import BACKENDS, draw, load_miniature, offload
 
@@ -94,3 +96,19 @@ def test_a_pipeline_saved_over_its_source_loses_nothing(device, tmp_path, backen
     for one in (pipeline, reloaded):
         assert all(torch.equal(value, vae[key]) for key, value in one.vae.state_dict().items())
     assert torch.equal(draw(reloaded.to(device)), draw(pipeline.to(device)))
+
+
+@pytest.mark.parametrize("config", [None, GGUFConfig(quant_type="Q8_0")], ids=["dense", "quantized"])
+@pytest.mark.parametrize("mode", ["block", "sequential", "block_disk", "fused projections"])
+def test_a_model_in_any_state_exports_the_same_file_or_none(config, mode, checkpoint, tmp_path):
+    kind, folder = checkpoint("flux2")
+    model = kind.from_pretrained(folder, quantization_config=config)
+    export = functools.partial(export_gguf, model, tmp_path / "m.gguf", quant_type=None if config else "Q8_0")
+    expected = export().read_bytes()
+    if mode == "fused projections":
+        model.fuse_qkv_projections()
+    else:
+        offload(model, mode, torch.device("cpu"), tmp_path / "offloaded")
+    with pytest.raises(ValueError, match="offloading") if mode in ("sequential", "block_disk") else nullcontext():
+        export(overwrite=True)
+    assert (tmp_path / "m.gguf").read_bytes() == expected
