@@ -2,8 +2,9 @@
 
 from .family import Family, Shapes, rules
 
-TIME_TABLE_ROWS = "_time_table_rows"
-"""The entry of a pruned model's config. diffusers saves one that starts with an underscore, and does not warn of it."""
+TIME_TABLE_ROWS = "_diffusers_omni_quant_time_table_rows"
+"""The entry of a pruned model's config. diffusers saves one that starts with an underscore, and does not warn of it.
+It names this package, which a saved folder needs even once the model is dequantized."""
 
 _BLOCK = {
     "attn.qkv_proj": ("attn.to_q", "attn.to_k", "attn.to_v"),

@@ -70,6 +70,7 @@ def test_it_saves_streams_and_exports(load, fast_paths, tmp_path):
         assert report(streamed).components["model"].streamed_bytes
 
     model.dequantize().save_pretrained(tmp_path / "dense")
+    assert "diffusers_omni_quant" in (tmp_path / "dense/config.json").read_text()
     assert torch.equal(run(type(model).from_pretrained(tmp_path / "dense")), run(model))
     config = GGUFConfig(export_gguf(tmp_path / "dense", tmp_path / "out.gguf", quant_type="Q8_0"))
     assert (
