@@ -31,7 +31,9 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from starlette.exceptions import HTTPException
 
 from diffusers_omni_quant.cli import options as flags
-from diffusers_omni_quant.pipeline.opening import SEED_LIMIT, check_draws, checked_class, draw
+from diffusers_omni_quant.cli.model import resolve_model
+from diffusers_omni_quant.pipeline.opening import checked_pipeline
+from diffusers_omni_quant.pipeline.running import SEED_LIMIT, check_draws, draw
 
 MAX_BODY_BYTES = 64 * 1024
 MAX_PROMPT_CHARACTERS = 4000
@@ -190,9 +192,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if options.port > 65535:
         parser.error(f"argument --port: {options.port} is above 65535")
     try:
-        if (kind := checked_class(options.model, flags.settings(options))) is not None:
+        resolve_model(options)
+        if (kind := checked_pipeline(options.model, call := flags.settings(options))) is not None:
             check_draws(kind)
-        pipe = flags.pipeline(options)
+        pipe = flags.pipeline(options, call)
     except (ValueError, OSError) as error:
         parser.error(" ".join(str(error).split()))
     pipe.set_progress_bar_config(disable=True)

@@ -18,13 +18,14 @@ from ..common.interrupts import uninterrupted
 from ..common.sizes import parse_size, size_text
 from ..hosts.converting import check_convertible, convert, job_of
 from ..hosts.diffusers.models import blueprint_of
-from ..hosts.models import config_of, is_pipeline, models_of
+from ..hosts.models import config_of, is_modular, is_pipeline, models_of
 from ..hosts.quantizer import Job
 from ..pipeline.calling import accepted_by, check_call
 from ..pipeline.index import Index, loaded_index, saved_index
-from ..pipeline.opening import SEED_LIMIT, call_pipeline, checked_class, load_pipeline
+from ..pipeline.opening import checked_pipeline, load_pipeline
 from ..pipeline.placing import fit
 from ..pipeline.plan import Component, PipelinePlan
+from ..pipeline.running import SEED_LIMIT, call_pipeline
 from ..placement import best_device, changing, leave_room, limits_for, settings_of
 from ..planning.configs import BaseConfig, GGUFConfig
 from ..planning.spec import pipeline_config
@@ -65,10 +66,10 @@ def calibrate(
     target = quant_type, None if size is None else parse_size(size)
     request = prompts, target, seed, repr(call)
     if isinstance(model, str | os.PathLike):
-        checked_class(model, call)
+        checked_pipeline(model, call)
         index = saved_index(model, dtype)
     elif is_pipeline(model):
-        check_call(type(model), call)
+        check_call(model, call)
         index = loaded_index(model)
     else:
         raise TypeError(f"calibrate() takes a pipeline, its folder or its repository, not {type(model).__name__}.")
@@ -150,7 +151,7 @@ def _sample(
     pipe: Any, names: Collection[str], prompts: Sequence[str], seed: int, call: Mapping[str, Any]
 ) -> dict[str, Calls]:
     calls = {name: Calls(models_of(pipe)[name], seed) for name in names}
-    undecoded = {"output_type": "latent"} if "output_type" in accepted_by(type(pipe)) else {}
+    undecoded = {"output_type": "latent"} if not is_modular(pipe) and "output_type" in accepted_by(pipe) else {}
     with contextlib.ExitStack() as recordings:
         for each in calls.values():
             recordings.enter_context(each.recording())

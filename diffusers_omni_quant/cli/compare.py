@@ -16,8 +16,9 @@ from ..common.errors import InputError
 from ..comparison import compare
 from ..comparison.prompts import read_prompts
 from ..comparison.result import DATA_FILE, SHEET_FILE, Comparison
-from ..pipeline.opening import OFFLOAD_MODES, checked_class
+from ..pipeline.opening import OFFLOAD_MODES, checked_pipeline, load_pipeline
 from . import options as flags
+from .model import resolve_model, spec_with_files
 from .output import GATE_FAILED, SUCCESS, check_writable, complain, show
 
 
@@ -68,16 +69,18 @@ def run(options: Namespace) -> int:
     if not (specs := flags.specs(options)):
         raise InputError("Give at least one setting to compare with BF16, such as --quantization fp8.")
     check_out(options)
-    checked_class(options.model, settings := flags.settings(options))
+    resolve_model(options)
+    checked_pipeline(options.model, settings := flags.settings(options))
+    model, dtype = options.model, flags.DTYPES[options.dtype]
     comparison = compare(
-        options.model,
+        load_pipeline(model, spec_with_files(options, None), dtype=dtype, call=settings) if options.file else model,
         specs,
         prompts,
         seed=options.seed,
         offload=options.offload,
         baseline=options.baseline,
         baseline_offload=options.baseline_offload,
-        dtype=flags.DTYPES[options.dtype],
+        dtype=dtype,
         device=options.device,
         **flags.lora(options),
         **settings,

@@ -19,9 +19,11 @@ from diffusers.utils import encode_video
 from ..common.errors import InputError
 from ..common.staging import staged_file
 from ..pipeline.calling import accepted_by, makes_video
-from ..pipeline.opening import Film, checked_class, draw, film
+from ..pipeline.opening import checked_pipeline
+from ..pipeline.running import Film, draw, film
 from ..reporting.report import report
 from . import options as flags
+from .model import resolve_model
 from .output import SUCCESS, check_writable, show
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".webp")
@@ -54,12 +56,12 @@ def _checked_out(out: Path, is_video: bool, overwrite: bool) -> Path:
     return out
 
 
-def _frame_rate(kind: type, settings: dict[str, Any], fps: int | None) -> int:
+def _frame_rate(pipe: Any, settings: dict[str, Any], fps: int | None) -> int:
     """A pipeline that takes a rate times its motion and sound by it, so the call and the file get the same one."""
-    accepted = accepted_by(kind)
+    accepted = accepted_by(pipe)
     name = next((name for name in ("frame_rate", "fps") if name in accepted), None)
     if name is None:
-        return fps or _USUAL_FPS
+        return fps or round(getattr(pipe, "fps", _USUAL_FPS))
     if fps is not None and settings.setdefault(name, fps) != fps:
         raise InputError(f"--fps and --set {name} disagree.")
     return round(settings.get(name, accepted[name].default) or _USUAL_FPS)
@@ -67,12 +69,13 @@ def _frame_rate(kind: type, settings: dict[str, Any], fps: int | None) -> int:
 
 def run(options: Namespace) -> int:
     settings = flags.settings(options)
-    kind = checked_class(options.model, settings)
+    resolve_model(options)
+    kind = checked_pipeline(options.model, settings)
     is_video = options.out.suffix.lower() == ".mp4" if kind is None else makes_video(kind)
     if options.fps is not None and not is_video:
         raise InputError("--fps is for video, and this pipeline makes pictures.")
-    out, pipe = _checked_out(options.out, is_video, options.overwrite), flags.pipeline(options)
-    fps = _frame_rate(type(pipe), settings, options.fps)
+    out, pipe = _checked_out(options.out, is_video, options.overwrite), flags.pipeline(options, settings)
+    fps = _frame_rate(pipe, settings, options.fps)
     start, call = time.perf_counter(), (pipe, options.prompt, options.seed, settings)
     frames, sound, sample_rate = film(*call) if is_video else Film([draw(*call)], None, None)
     seconds, (width, height) = time.perf_counter() - start, frames[0].size

@@ -16,16 +16,19 @@ from rich.text import Text
 from ..common.errors import InputError, printable
 from ..common.sizes import size_text
 from ..common.tables import Table
+from ..hosts.models import is_modular
+from ..pipeline.index import saved_pipeline
 from ..pipeline.opening import check_sources, device_name
 from ..placement import Footprints, Home, Limits, assign_homes, host_bytes, take_limits
 from ..planning.spec import Spec
 from ..reporting.preview import describe_file, foresee_pipeline
 from . import options as flags
+from .model import resolve_model, spec_with_files
 from .output import SUCCESS, show
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("target", metavar="TARGET", help=f"a file's reference, or {flags.MODEL_HELP}")
+    parser.add_argument("model", metavar="TARGET", help="any weights file, or a pipeline's folder or Hub repository")
     flags.add_quantization(parser)
     parser.add_argument(
         "--gpu-memory", type=flags.size, metavar="SIZE", help="such as 8GiB (default: what is free here)"
@@ -63,23 +66,21 @@ def _lines_to_paste(options: Namespace, spec: Spec | None) -> str:
     max_memory = {
         key: f"{size // 2**20}MiB" if size % 2**20 == 0 else size for key, size in limits.items() if size is not None
     }
-    arguments = [repr(options.target), "dtype=torch.bfloat16"]
+    arguments = [repr(options.model), "dtype=torch.bfloat16"]
     arguments += [] if spec is None else [f"quantization_config=pipeline_config({spec!r})"]
     arguments += ['device_map="auto"', *([f"max_memory={max_memory}"] if max_memory else [])]
     ours = "import diffusers_omni_quant" if spec is None else "from diffusers_omni_quant import pipeline_config"
-    imports = f"import torch\nfrom diffusers import DiffusionPipeline\n{ours}"
-    return (
-        f"{imports}\n\npipe = DiffusionPipeline.from_pretrained(\n"
-        + "".join(f"    {each},\n" for each in arguments)
-        + ")"
-    )
+    kind = "ModularPipeline" if is_modular(saved_pipeline(options.model)) else "DiffusionPipeline"
+    lines = ["import torch", f"from diffusers import {kind}", ours, "", f"pipe = {kind}.from_pretrained("]
+    lines += [*(f"    {each}," for each in arguments), ")"]
+    return "\n".join(lines + ["pipe.load_components()"] * (kind == "ModularPipeline"))
 
 
 def _show_plan(options: Namespace, spec: Spec | None) -> None:
-    check_sources(options.target)
+    check_sources(options.model)
     limits = take_limits(None if options.host_memory is None else {"cpu": options.host_memory})
     limits = limits if options.gpu_memory is None else replace(limits, gpu=options.gpu_memory)
-    plan = foresee_pipeline(options.target, spec, limits=limits)
+    plan = foresee_pipeline(options.model, spec, limits=limits)
     code = _lines_to_paste(options, spec)
     data: dict[str, Any] = plan.report.to_dict() | {"gpu": None, "placement": None, "code": code}
     largest = max(component["bytes"] for component in data["components"].values())
@@ -95,19 +96,22 @@ def _show_plan(options: Namespace, spec: Spec | None) -> None:
 
 
 def _show_file(options: Namespace) -> None:
-    data = describe_file(options.target)
+    data = describe_file(options.model)
     family = data["family"] or "unknown family"
     summary = f"{data['file']}: {family}, {data['parameters']:,} parameters, {size_text(data['bytes'])}"
+    bases = [f"It belongs to {' or '.join(data['bases'])}."] if data["bases"] else []
     rows: list[tuple[str, ...]] = [
         (kind, str(share["tensors"]), size_text(share["bytes"])) for kind, share in data["types"].items()
     ]
-    show(options, data, Text(printable(summary)), Table(("Type", "Tensors", "Size"), rows, ("Tensors", "Size")))
+    show(options, data, Text(printable(summary)), *bases, Table(("Type", "Tensors", "Size"), rows, ("Tensors", "Size")))
 
 
 def run(options: Namespace) -> int:
     spec, has_limits = flags.single_spec(options), (options.gpu_memory, options.host_memory) != (None, None)
-    if spec is None and not has_limits and not Path(options.target, "model_index.json").exists():
+    is_pipeline = any(Path(options.model).glob("*model_index.json"))
+    if spec is None and not (has_limits or options.file or options.base or is_pipeline):
         _show_file(options)
     else:
-        _show_plan(options, spec)
+        resolve_model(options)
+        _show_plan(options, spec_with_files(options, spec))
     return SUCCESS

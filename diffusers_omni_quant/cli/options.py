@@ -16,11 +16,13 @@ from ..common.strict_json import parse_json
 from ..comparison.metrics import SMALLEST_SIDE
 from ..pipeline.arguments import check_text
 from ..pipeline.calling import read_picture
-from ..pipeline.opening import OFFLOAD_MODES, SEED_LIMIT, checked_device, load_pipeline, offloaded
+from ..pipeline.opening import OFFLOAD_MODES, checked_device, load_pipeline, offloaded
+from ..pipeline.running import SEED_LIMIT
 from ..planning.spec import Spec, as_config
+from .model import add_files, spec_with_files
 from .output import MISTAKE
 
-MODEL_HELP = "a pipeline's folder or Hub repository"
+MODEL_HELP = "a pipeline's folder or Hub repository, or its transformer's file"
 SETTINGS = (
     "height",
     "width",
@@ -113,6 +115,7 @@ def add_quantization(parser: argparse.ArgumentParser, several: bool = False) -> 
         **arity,
     )
     group.add_argument("--gguf-model", metavar="REF", help="the transformer's GGUF: a path, owner/repo:TYPE or a URL")
+    add_files(parser)
 
 
 def add_pipeline(parser: argparse.ArgumentParser) -> None:
@@ -207,7 +210,7 @@ def lora(options: argparse.Namespace) -> dict[str, Any]:
     return {"lora": options.lora, "lora_scale": scales[-1:] if len(options.lora or ()) == 1 else scales}
 
 
-def pipeline(options: argparse.Namespace) -> DiffusionPipeline:
-    spec, dtype, device = single_spec(options), DTYPES[options.dtype], checked_device(options.device)
-    pipe = load_pipeline(options.model, spec, dtype=dtype, device=None if options.offload else device, **lora(options))
-    return offloaded(pipe, options.offload, device)
+def pipeline(options: argparse.Namespace, call: dict[str, Any]) -> DiffusionPipeline:
+    spec, device = spec_with_files(options, single_spec(options)), checked_device(options.device)
+    where = {"dtype": DTYPES[options.dtype], "device": None if options.offload else device, "call": call}
+    return offloaded(load_pipeline(options.model, spec, **where | lora(options)), options.offload, device)

@@ -23,12 +23,14 @@ from ..export.comfy_file import check_for_comfy, export_safetensors
 from ..export.gguf_file import check_for_gguf, export_gguf_files
 from ..export.selecting import open_transformers
 from ..export.writing import paths_for
+from ..hosts.saving import indexed_at
 from ..pipeline.index import saved_index
-from ..pipeline.opening import check_sources, checked_class, load_pipeline
+from ..pipeline.opening import check_sources, checked_pipeline, load_pipeline
 from ..planning.configs import GGUFConfig
 from ..planning.spec import Spec, is_json
 from ..weights import sources
 from . import options as flags
+from .model import resolve_model, spec_with_files
 from .output import SUCCESS, check_writable, show
 
 _DOCUMENT = re.compile(r"README\.md|[^/]*(LICEN[CS]E|NOTICE|COPYING|POLICY)[^/]*(?<!\.safetensors)", re.IGNORECASE)
@@ -43,11 +45,16 @@ It was quantized with `diffusers_omni_quant`, and loads once that package is imp
 ```python
 import diffusers_omni_quant
 import torch
-from diffusers import DiffusionPipeline
-
-pipe = DiffusionPipeline.from_pretrained("path/to/this/folder", dtype=torch.bfloat16)
+{load}
 ```
 """
+_LOAD = """from diffusers import DiffusionPipeline
+
+pipe = DiffusionPipeline.from_pretrained("path/to/this/folder", dtype=torch.bfloat16)"""
+_MODULAR_LOAD = """from diffusers import ModularPipeline
+
+pipe = ModularPipeline.from_pretrained("path/to/this/folder")
+pipe.load_components(dtype=torch.bfloat16)"""
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -80,6 +87,7 @@ def _calibrated_type(spec: Spec | None) -> str | None:
 
 def _loaded(options: Namespace, spec: Spec | None) -> Any:
     """With its LoRAs fused."""
+    spec = spec_with_files(options, spec)
     pipe = load_pipeline(options.model, spec, dtype=flags.DTYPES[options.dtype], **flags.lora(options))
     if options.lora:
         pipe.fuse_lora(components=list(pipe.get_list_adapters()))
@@ -92,10 +100,11 @@ def _calibration(options: Namespace, spec: Spec | None) -> Callable[[], Any]:
     if (spec is None) == (options.size is None):
         raise InputError("--calibrate takes either a type, such as --quantization Q4_K_M, or --size.")
     prompts = None if options.calibrate is _OWN_PROMPTS else read_prompts(options.calibrate)
-    checked_class(options.model, call := flags.settings(options))
+    checked_pipeline(options.model, call := flags.settings(options))
     target = {"quant_type": _calibrated_type(spec), "size": options.size}
     fixed: dict[str, Any] = target | {"seed": options.seed, "dtype": flags.DTYPES[options.dtype]}
-    return lambda: calibrate(_loaded(options, None) if options.lora else options.model, prompts, **fixed | call)
+    is_changed = options.lora or options.file
+    return lambda: calibrate(_loaded(options, None) if is_changed else options.model, prompts, **fixed | call)
 
 
 def _check_files(options: Namespace, names: Iterable[str]) -> None:
@@ -111,9 +120,13 @@ def _export_calibrated(options: Namespace, make: Callable[[], Any]) -> list[Path
 def _export(options: Namespace, spec: Spec, suffix: str) -> list[Path]:
     export, check = _EXPORTS[suffix]
     check_writable(options.out, options.overwrite)
-    if options.lora:  # Mistakes should show before the whole pipeline has loaded.
-        _check_files(options, open_transformers(options.model, spec, check))
-    return export(_loaded(options, None) if options.lora else options.model, options.out, spec, options.overwrite)
+    from_files, named = spec_with_files(options, spec), dict(options.file).keys()
+    if named and named & (denoisers := set(saved_index(options.model).denoisers())):
+        from_files |= dict.fromkeys(denoisers - named)  # The base's own are not what is being converted.
+    if not options.lora:
+        return export(options.model, options.out, from_files, options.overwrite)
+    _check_files(options, open_transformers(options.model, from_files, check))  # Before the whole pipeline loads.
+    return export(_loaded(options, None), options.out, spec, options.overwrite)
 
 
 def _save_folder(model: str, make: Callable[[], Any], out: Path) -> list[Path]:
@@ -129,8 +142,8 @@ def _save_folder(model: str, make: Callable[[], Any], out: Path) -> list[Path]:
     nothing_to_replace()
     check_writable(out / "model_index.json", overwrite=False)
     pipe = make()
-    with staged(out, nothing_to_replace) as new:
-        pipe.save_pretrained(new)
+    with staged(out, nothing_to_replace) as new, indexed_at(pipe, new, str(out)):
+        pipe.save_pretrained(str(new))
         _keep_documents(model, new)
     return [out]
 
@@ -141,7 +154,8 @@ def _keep_documents(model: str, folder: Path) -> None:
     for name in filter(_DOCUMENT.fullmatch, store.files):
         shutil.copyfile(store.fetch(name), folder / ("README.md" if name.lower() == "readme.md" else name))
     with (folder / "README.md").open("ab") as card:
-        card.write(_CARD.encode())
+        is_modular = (folder / "modular_model_index.json").exists()
+        card.write(_CARD.format(load=_MODULAR_LOAD if is_modular else _LOAD).encode())
 
 
 def _write(options: Namespace) -> list[Path]:
@@ -151,6 +165,7 @@ def _write(options: Namespace) -> list[Path]:
         raise InputError("--size, --seed and the flags of a pipeline's call go with --calibrate.")
     if suffix in _EXPORTS and not (options.calibrate or options.lora) and options.dtype != "bfloat16":
         raise InputError("A single file keeps the checkpoint's dtype. Leave out --dtype, or name a folder.")
+    resolve_model(options)
     check_sources(options.model)
     if options.calibrate is not None:
         if suffix == ".safetensors":
@@ -159,7 +174,7 @@ def _write(options: Namespace) -> list[Path]:
         return (
             _export_calibrated(options, make) if suffix == ".gguf" else _save_folder(options.model, make, options.out)
         )
-    if spec is None:
+    if spec is None and (suffix in _EXPORTS or not options.file):
         raise InputError("Give a setting, such as --quantization fp8 or --quantization Q4_K_M.")
     if suffix in _EXPORTS:
         return _export(options, spec, suffix)

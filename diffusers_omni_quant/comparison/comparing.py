@@ -26,8 +26,8 @@ from ..pipeline.opening import (
     add_loras,
     check_offload,
     check_sources,
-    checked_class,
     checked_device,
+    checked_pipeline,
     load_pipeline,
     put_on,
     scaled_loras,
@@ -86,7 +86,7 @@ def _check_baseline(described: Report, model: str) -> None:
 
 def _checked_folder(model: Source, configs: list[Any], settings: dict[str, Any], local_files_only: bool) -> str:
     """The name that a baseline knows the model by."""
-    checked_class(model, settings, local_files_only)
+    checked_pipeline(model, settings, local_files_only)
     if not local_files_only:  # Planning may read configs and headers from the Hub.
         _check_baseline(preview(model), os.fspath(model))
         for config in configs:
@@ -99,11 +99,11 @@ def _checked_pipeline(pipe: Any, configs: list[Any], settings: dict[str, Any], d
         raise TypeError(f"compare() takes a pipeline, its folder or its repository, not {type(pipe).__name__}.")
     if dtype not in (None, pipe.dtype):
         raise InputError(f"The pipeline is in {pipe.dtype}, and is not cast to {dtype}. Leave out dtype.")
-    check_call(type(pipe), settings)
+    check_call(pipe, settings)
     _check_baseline(report(pipe), "this pipeline")
     for config in configs:
         plan_in_place(pipe, config)
-    return _one_spelling(pipe.name_or_path) if pipe.name_or_path else type(pipe).__name__
+    return _one_spelling(name) if (name := pipe.config.get("_name_or_path")) else type(pipe).__name__
 
 
 def _describe(settings: dict[str, Any]) -> dict[str, Any]:
@@ -179,7 +179,7 @@ def compare(
         source, config = (config, None) if is_pipeline(config) else (model, config)
         if not is_pipeline(source):
             options: dict[str, Any] = {"lora": lora, "lora_scale": lora_scale, "local_files_only": local_files_only}
-            return load_pipeline(source, config, dtype=dtype, device=place, **options)
+            return load_pipeline(source, config, dtype=dtype, device=place, call=settings, **options)
         twin = twin_of(source) if config is None else quantize(twin_of(source), config)
         add_loras(twin, lora, lora_scale, local_files_only)
         if place is not None:

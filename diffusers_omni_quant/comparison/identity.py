@@ -10,8 +10,8 @@ from typing import Any
 
 import huggingface_hub
 import torch
-from diffusers import DiffusionPipeline
 
+from ..common.strict_json import parse_json
 from ..hosts.models import components_of, is_pipeline, models_of
 
 _ADAPTER_SETTINGS = ("scaling", "active_adapters", "disable_adapters", "merged_adapters")
@@ -23,7 +23,7 @@ def identity_of(source: Any, local_files_only: bool) -> str:
         return _digest(_loaded(source))
     if not (path := Path(source)).exists():
         snapshot = huggingface_hub.snapshot_download(
-            os.fspath(source), allow_patterns=["model_index.json"], local_files_only=local_files_only
+            os.fspath(source), allow_patterns=["*model_index.json"], local_files_only=local_files_only
         )
         return Path(snapshot).name  # The commit.
     statuses = {file.relative_to(path).as_posix(): file.stat() for file in _files(path) if file.is_file()}
@@ -34,9 +34,10 @@ def _files(path: Path) -> list[Path]:
     """Only those that a load may read: the folder may hold results too."""
     if path.is_file():
         return [path]
-    if not (index := path / "model_index.json").exists():
+    if not (indexes := sorted(path.glob("*model_index.json"))):
         return [*path.glob("*.safetensors"), *path.glob("*.bin")]
-    return [index, *(file for name in DiffusionPipeline.load_config(path) for file in (path / name).glob("[!.]*"))]
+    names = {name for index in indexes for name in parse_json(index.read_bytes(), str(index))}
+    return [*indexes, *(file for name in sorted(names) for file in (path / name).glob("[!.]*"))]
 
 
 def _loaded(pipe: Any) -> dict[str, Any]:

@@ -16,7 +16,8 @@ from PIL.Image import Image
 from ..common.errors import printable
 from ..hosts.models import models_of
 from ..pipeline.calling import makes_video
-from ..pipeline.opening import device_name, draw, film, offloaded
+from ..pipeline.opening import device_name, offloaded
+from ..pipeline.running import draw, film
 from .memory import Peaks, stage_peaks
 
 
@@ -80,7 +81,7 @@ def record(
         pipe.set_progress_bar_config(desc=f"{printable(label[:30])}, {progress}", leave=False, disable=None)
         start = time.perf_counter()
         call = pipe, prompt, seed, settings  # Making a PIL image waits for the device.
-        frames = film(*call).frames if makes_video(type(pipe)) else [draw(*call)]
+        frames = film(*call).frames if makes_video(pipe) else [draw(*call)]
         return [frame.convert("RGB") for frame in frames], time.perf_counter() - start
 
     _, warmup_seconds = timed(prompts[0], "warm-up")

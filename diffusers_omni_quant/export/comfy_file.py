@@ -42,7 +42,7 @@ def export_safetensors(source: Any, path: Path, spec: Spec | BaseConfig, overwri
 
 
 def check_for_comfy(config: BaseConfig) -> None:
-    if type(config) not in (FP8Config, INT8Config) or config.source is not None:
+    if type(config) not in (FP8Config, INT8Config):
         raise InputError("A .safetensors file takes --quantization int8 or fp8. For other settings, name a folder.")
 
 

@@ -57,7 +57,7 @@ def export_gguf_files(source: Any, path: Path, spec: Spec | BaseConfig | None, o
 
 
 def check_for_gguf(config: BaseConfig) -> None:
-    if not isinstance(config, GGUFConfig) or config.source is not None:
+    if not isinstance(config, GGUFConfig) or config.quant_type is None:
         raise InputError("A .gguf file takes a GGUF type, such as --quantization Q4_K_M.")
 
 

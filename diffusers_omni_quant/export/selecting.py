@@ -53,6 +53,8 @@ def open_transformers(source: Any, spec: Spec | BaseConfig | None, check: Check)
         if name in plan.skipped:
             raise InputError(f"This config quantizes no layer of {name}: {plan.skipped[name]}.")
         model, config, load = (component := plan.quantized[name]).blueprint.model, component.config, component.load
+        if load is not None and not load.quantizes:
+            raise InputError(f"{load.weights.checkpoint.name} is already quantized, and is not quantized twice.")
         assert config.plan is not None
         found[name] = Transformer(
             model, config, config.plan, load.tensors if load else functools.partial(_tensors_of, model)

@@ -15,6 +15,11 @@ def is_pipeline(candidate: Any) -> bool:
     return not isinstance(candidate, nn.Module) and hasattr(type(candidate), "components")
 
 
+def is_modular(pipeline: Any) -> bool:
+    """Without an import of diffusers' modular pipelines, which is slow."""
+    return any(base.__name__ == "ModularPipeline" for base in type(pipeline).__mro__)
+
+
 def components_of(pipeline: Any) -> dict[str, Any]:
     """Not by `components`, which raises for a pipeline that has an argument it did not register."""
     return {name: part for name, part in vars(pipeline).items() if name in pipeline.config}

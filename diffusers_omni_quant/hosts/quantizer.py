@@ -95,7 +95,8 @@ class SharedQuantizer:
         return {name: functools.partial(_announced, before, name, supply) for name, supply in entries.items()}
 
     def _equip(self, blueprint: Blueprint, model: Any) -> None:
-        warn_of_risks(blueprint)
+        if packed_layers(model):
+            warn_of_risks(blueprint)
         for module in model.modules():
             if hasattr(module, "fuse_projections") and packed_layers(module):
                 module.fuse_projections = JoinProjections(module)

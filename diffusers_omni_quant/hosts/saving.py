@@ -57,7 +57,7 @@ def save_pretrained(original: Callable[..., Any], saved: Any, /, *args: Any, **k
     with staged(folder, lambda new: _outdated_weights(new, folder)) as new, _without_local_paths(saved):
         given.arguments["save_directory"], token = str(new), _stage.set(new)
         try:
-            with _indexed_at(saved, new, os.fspath(target)):
+            with indexed_at(saved, new, os.fspath(target)):
                 return original(*given.args, **given.kwargs)
         finally:
             _stage.reset(token)
@@ -100,7 +100,7 @@ def _check_place(model: Any, folder: Path, variant: str | None) -> None:
 
 
 @contextlib.contextmanager
-def _indexed_at(saved: Any, new: Path, target: str) -> Iterator[None]:
+def indexed_at(saved: Any, new: Path, target: str) -> Iterator[None]:
     """A modular pipeline records the folder that it saves each component to, in its index and in itself."""
     entries = saved.config.values() if is_pipeline(saved) else ()
     specs = [entry[2] for entry in entries if isinstance(entry, list | tuple) and list(map(type, entry))[2:] == [dict]]

@@ -8,7 +8,7 @@ from ..layers import packed_layers
 from ..layers.linear import INPUT_SCALE
 from ..planning.absences import lacking, trimmed
 from ..planning.blueprint import Blueprint
-from ..planning.configs import GGUF_SUFFIX, BaseConfig, GGUFConfig, INT8Config
+from ..planning.configs import GGUF_SUFFIX, AsStoredConfig, BaseConfig, GGUFConfig, INT8Config
 from ..planning.matching import check_settings, checked
 from ..planning.naming import in_model_names
 from ..planning.planner import check_config, plan_from_file, plan_online
@@ -21,7 +21,7 @@ from .supply import Supply, complaint_about
 def _quantizes(config: BaseConfig, file: str) -> bool:
     """Whether a file that packs no layer is quantized. A GGUF file may be all BF16 and still be what the user wants."""
     if not isinstance(config, GGUFConfig) or config.quant_type is not None:
-        return True
+        return not isinstance(config, AsStoredConfig)
     if config.suffix != GGUF_SUFFIX:
         raise InputError(f"{file} is not quantized. Add the type to quantize it to, such as quant_type='Q4_K_M'.")
     return False
@@ -39,6 +39,8 @@ class Load:
     def __init__(self, config: BaseConfig, blueprint: Blueprint, weights: Weights, pipeline: str = "") -> None:
         self.blueprint, self.weights = blueprint, weights
         self._from_file: dict[str, Stored] | None = None
+        self.quantizes = True
+        """False for a file whose layers are kept as it stores them."""
         check_config(config, blueprint)
         absent = trimmed(blueprint, pipeline) if config.trim else {}
         if (published := weights.published()) is None:
@@ -56,6 +58,7 @@ class Load:
                 self._from_file = {name: stored.unpacked() for name, stored in self._from_file.items()}
                 self.plan = plan_online(config, blueprint, absent)
             elif formats or not _quantizes(config, file.name):
+                self.quantizes = False
                 self.plan = plan_from_file(config, blueprint, absent, self._from_file)
             else:
                 self.plan = plan_online(config, blueprint, absent)

@@ -8,7 +8,7 @@ from typing import Any
 from ..common.errors import InputError
 from ..placement import is_denoiser
 from ..planning.blueprint import Blueprint
-from ..planning.configs import BaseConfig
+from ..planning.configs import AsStoredConfig, BaseConfig, FileConfig
 from ..planning.patterns import split_component, suggest, user_pattern_matches
 from ..planning.planner import check_patterns
 from ..planning.spec import component_config
@@ -18,6 +18,10 @@ def is_default(name: str, model_class: type) -> bool:
     """Denoisers and models that read text. A custom class is known only by its component's name."""
     reads_text = getattr(model_class, "main_input_name", None) == "input_ids" or name.startswith("text_encoder")
     return reads_text or is_denoiser(name, model_class)
+
+
+def is_vae(model_class: type) -> bool:
+    return callable(getattr(model_class, "decode", None))
 
 
 def named_and_default(settings: Any) -> tuple[dict[str, Any], BaseConfig | None]:
@@ -42,6 +46,9 @@ def assign(settings: Any, classes: Mapping[str, type], passed: Collection[str] =
                 f"{name} is both passed in ready-made and given a quantization config. Drop one of the two."
             )
     assigned = {name: config for name, config in named.items() if isinstance(config, BaseConfig)}
+    for name, config in assigned.items():
+        if type(config) is FileConfig and is_vae(classes[name]):  # It is quantized only by a method's name.
+            assigned[name] = AsStoredConfig(weights=config.weights)
     if default is not None:
         assigned |= {n: default for n, kind in classes.items() if is_default(n, kind) and n not in (*named, *passed)}
     if not assigned and not any(config is not None for config in named.values()):

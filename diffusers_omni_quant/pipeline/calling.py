@@ -1,19 +1,18 @@
-"""Checks a call's arguments against a pipeline's class, before any weight is read."""
+"""Checks a call's arguments before any weight is read. A pipeline is its class here, or a loaded or modular one."""
 
 from __future__ import annotations
 
 import inspect
-import os
 import re
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import diffusers
 from PIL import Image, ImageOps
 
 from ..common.errors import InputError
+from ..hosts.models import is_modular
 from ..planning.patterns import suggest
 from .arguments import check_argument
 
@@ -26,27 +25,47 @@ LARGEST_SIDE = 8192
 MOST_PIXELS = LARGEST_SIDE**2
 
 
-def pipeline_class(model: str | os.PathLike[str], local_files_only: bool = False) -> Any:
-    """None for a custom class, which is checked once it has loaded."""
-    index = diffusers.DiffusionPipeline.load_config(os.fspath(model), local_files_only=local_files_only)
-    return getattr(diffusers, str(index.get("_class_name")), None)
+def name_of(pipeline: Any) -> str:
+    return (pipeline if isinstance(pipeline, type) else type(pipeline)).__name__
 
 
-def accepted_by(kind: type) -> Mapping[str, inspect.Parameter]:
+def accepted_by(pipeline: Any) -> Mapping[str, inspect.Parameter]:
+    if is_modular(pipeline):
+        return _modular_inputs(pipeline)
+    call = (pipeline if isinstance(pipeline, type) else type(pipeline)).__call__
     try:
-        return inspect.signature(kind.__call__, eval_str=True).parameters
+        return inspect.signature(call, eval_str=True).parameters
     except (NameError, AttributeError, TypeError):  # An annotation that only a type checker can follow.
-        return inspect.signature(kind.__call__).parameters
+        return inspect.signature(call).parameters
 
 
-def makes_video(kind: type) -> bool:
-    return "num_frames" in accepted_by(kind)
+def _modular_inputs(pipeline: Any) -> dict[str, inspect.Parameter]:
+    inputs = {each.name: (each.default, each.type_hint or Any) for each in pipeline.blocks.inputs if each.name}
+    if guider := guider_of(pipeline):
+        inputs["guidance_scale"] = guider.config.guidance_scale, float
+    return {
+        name: inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+        for name, (default, annotation) in inputs.items()
+    }
 
 
-def check_call(kind: type, settings: Mapping[str, Any]) -> None:
-    name, accepted = kind.__name__, accepted_by(kind)
+def guider_of(pipeline: Any) -> Any:
+    """The component of a modular pipeline that holds the guidance scale, if its call takes none."""
+    guider = getattr(pipeline, "guider", None) if is_modular(pipeline) else None
+    has_scale = "guidance_scale" in getattr(guider, "config", ())
+    return guider if has_scale and "guidance_scale" not in pipeline.default_call_parameters else None
+
+
+def makes_video(pipeline: Any) -> bool:
+    if is_modular(pipeline):
+        return any(output.name == "videos" for output in pipeline.blocks.intermediate_outputs)
+    return "num_frames" in accepted_by(pipeline)
+
+
+def check_call(pipeline: Any, settings: Mapping[str, Any]) -> None:
+    name, accepted = name_of(pipeline), accepted_by(pipeline)
     if unknown := next((key for key in ("prompt", *settings) if key not in accepted), None):
-        raise InputError(f"{name} takes no {unknown!r} argument. {suggest(unknown, list(accepted)[1:])}")
+        raise InputError(f"{name} takes no {unknown!r} argument. {suggest(unknown, accepted.keys() - {'self'})}")
     if reserved := next((key for key in settings if key in _SET_HERE), None):
         raise InputError(f"{reserved!r} is set by the command itself.")
     for key, value in settings.items():

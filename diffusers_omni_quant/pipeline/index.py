@@ -18,7 +18,7 @@ from transformers import PreTrainedModel
 
 from ..common.errors import InputError
 from ..common.private import private
-from ..hosts.models import models_of
+from ..hosts.models import is_modular, models_of
 from ..loading.opening import hub_arguments, hub_options
 from ..placement import is_denoiser
 from ..weights.sources import HubOptions, store_at
@@ -105,22 +105,28 @@ def saved_pipeline(location: Any, local_files_only: bool = False) -> Any:
 
     A class of the repository's own is known only once it has loaded, and `DiffusionPipeline` stands for it.
     """
-    location, missing = os.fspath(location), None
+    location, options = os.fspath(location), {"local_files_only": local_files_only}
+    standard, modular, missing = diffusers.DiffusionPipeline, diffusers.ModularPipeline, None
     try:
-        entries = diffusers.DiffusionPipeline.load_config(location, local_files_only=local_files_only)
-        kind = getattr(diffusers, str(entries.get("_class_name")), diffusers.DiffusionPipeline)
-        if issubclass(kind, diffusers.DiffusionPipeline):
-            return kind
+        kind = getattr(diffusers, str(standard.load_config(location, **options).get("_class_name")), None)
     except OSError as error:
-        missing = error
+        kind, missing = None, error
+    if isinstance(kind, type) and issubclass(kind, standard):
+        return kind
     try:
-        return diffusers.ModularPipeline.from_pretrained(location, local_files_only=local_files_only)
-    except OSError as error:
-        raise missing or error from None
+        if kind is None:
+            modular.load_config(location, **options)
+    except OSError:
+        if Path(location, modular.config_name).is_file():
+            raise
+        if missing is not None:
+            raise missing from None
+        return standard
+    return modular.from_pretrained(location, **options)
 
 
 def saved_index(location: Any, dtype: torch.dtype | None = None) -> Index:
-    if isinstance(pipeline := saved_pipeline(location), diffusers.ModularPipeline):
+    if is_modular(pipeline := saved_pipeline(location)):
         return modular_index(pipeline, {"dtype": dtype})
     entries = pipeline.load_config(os.fspath(location))
     return standard_index(str(entries.get("_class_name")), entries, location, {"dtype": dtype})

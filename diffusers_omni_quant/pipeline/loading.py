@@ -44,6 +44,8 @@ def _load_model(plan: PipelinePlan, name: str, placement: Placement | None) -> A
     watch = placement and functools.partial(placement.while_loading, name)
     with requesting(load=load, pipeline=plan.index.pipeline, watch=watch):
         model = loader(pretrained_model_name_or_path=source.location, **options)
+    if planned and planned.is_plain:
+        model.dequantize()  # Takes our config off it.
     if placement is not None and is_movable(model):
         placement.add(name, model)
     return model
@@ -144,8 +146,9 @@ def _concerns_us(kwargs: Mapping[str, Any]) -> bool:
 
 def _keep_for_load_components(original: Callable[..., Any], cls: type, /, *args: Any, **kwargs: Any) -> Any:
     """A modular pipeline's `from_pretrained` loads no model, and would drop these arguments."""
-    kept = ("quantization_config", *_PLACEMENT_ARGUMENTS) if _concerns_us(kwargs) else ()
+    kept = ("quantization_config", "dtype", "torch_dtype", *_PLACEMENT_ARGUMENTS) if _concerns_us(kwargs) else ()
     pending = {key: kwargs.pop(key) for key in kept if key in kwargs}
+    pending |= {key: kwargs[key] for key in ("cache_dir", "local_files_only") if key in kwargs} if pending else {}
     pipeline = original(cls, *args, **kwargs)
     if pending:
         pipeline._pending_arguments = pending

@@ -1,25 +1,25 @@
-"""Load any pipeline onto this machine's device, and ask it for a picture or a video."""
+"""Loads any pipeline onto this machine's device, with its adapters."""
 
 from __future__ import annotations
 
-import contextlib
 import logging
-import operator
 import os
 import sys
-import traceback
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from diffusers import DiffusionPipeline
-from PIL.Image import Image
 
 from ..common.errors import InputError
+from ..hosts.models import is_modular
+from ..hosts.refusals import refusals_as_mistakes
 from ..placement import MaxMemory, best_device
 from ..planning.spec import Spec, as_config
-from .calling import check_call, makes_video, pipeline_class
+from .calling import check_call
+from .index import saved_pipeline
+from .modular import load_modular
 from .placing import fit
 
 logger = logging.getLogger(__name__)
@@ -27,7 +27,6 @@ logger = logging.getLogger(__name__)
 Source = str | os.PathLike[str]
 
 OFFLOAD_MODES = ("model", "sequential")
-SEED_LIMIT = 2**63
 
 
 def device_name(device: torch.device | None = None) -> str:
@@ -70,28 +69,17 @@ def check_sources(*sources: str | os.PathLike[str] | None) -> None:
             raise FileNotFoundError(f"There is no file or folder {source}.")
 
 
-def checked_class(model: Source, call: Mapping[str, Any], local_files_only: bool = False) -> Any:
-    """A saved pipeline's class, if it is one of diffusers', once it is known to take the call."""
+@refusals_as_mistakes()
+def checked_pipeline(model: Source, call: Mapping[str, Any], local_files_only: bool = False) -> Any:
+    """What `saved_pipeline` gives, once it is known to take the call. None for a class of the repository's own."""
     check_sources(model)
-    if (kind := pipeline_class(model, local_files_only)) is not None:
-        check_call(kind, call)
-    return kind
+    if (pipeline := saved_pipeline(model, local_files_only)) is DiffusionPipeline:
+        return None
+    check_call(pipeline, call)
+    return pipeline
 
 
-@contextlib.contextmanager
-def _refusals_as_mistakes(only_from: str | None = None) -> Iterator[None]:
-    """The hosts refuse a file or an argument with a plain ValueError. One that this package raises is a fault."""
-    try:
-        yield
-    except ValueError as error:
-        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-        is_ours = frames[-1].f_globals["__name__"].startswith("diffusers_omni_quant.")
-        if is_ours or (only_from and only_from not in (frame.f_code.co_name for frame in frames)):
-            raise
-        raise InputError(str(error)) from error
-
-
-@_refusals_as_mistakes()
+@refusals_as_mistakes()
 def load_pipeline(
     model: str | os.PathLike[str],
     spec: Spec | None = None,
@@ -102,20 +90,26 @@ def load_pipeline(
     local_files_only: bool = False,
     device: torch.device | None = None,
     offload_folder: str | None = None,
+    call: Mapping[str, Any] | None = None,
 ) -> DiffusionPipeline:
-    """The pipeline in `dtype` except for what `spec` quantizes: placed automatically on `device`, or on the CPU."""
+    """The pipeline in `dtype` except for what `spec` quantizes: placed automatically on `device`, or on the CPU.
+
+    Given the arguments of its `call`, a modular pipeline loads only the components that those need.
+    """
     check_sources(model, *(source for source, _ in scaled_loras(lora, lora_scale)))
     options: dict[str, Any] = {} if spec is None else {"quantization_config": as_config(spec)}
     if device is not None and device.type == best_device().type:
         options |= {"device_map": "auto", "max_memory": _limits_on(device), "offload_folder": offload_folder}
-    pipe = DiffusionPipeline.from_pretrained(
-        os.fspath(model), dtype=dtype, local_files_only=local_files_only, **options
-    )
+    options |= {"dtype": dtype, "local_files_only": local_files_only}
+    if is_modular(pipe := saved_pipeline(model, local_files_only)):
+        pipe = load_modular(pipe, os.fspath(model), call, options)
+    else:
+        pipe = DiffusionPipeline.from_pretrained(os.fspath(model), **options)
     add_loras(pipe, lora, lora_scale, local_files_only)
     return pipe
 
 
-@_refusals_as_mistakes()
+@refusals_as_mistakes()
 def add_loras(
     pipe: DiffusionPipeline,
     lora: Source | Sequence[Source] | None,
@@ -158,53 +152,10 @@ def offloaded(pipe: DiffusionPipeline, offload: str | None, device: torch.device
         return pipe
     if device.type == "cpu":
         logger.warning("There is no GPU to offload from; everything stays on the CPU.")
+    elif is_modular(pipe):
+        raise InputError("A modular pipeline has no offload modes. Without one, it is placed automatically.")
     elif offload == "model":
         pipe.enable_model_cpu_offload(device=device)
     else:
         pipe.enable_sequential_cpu_offload(device=device)
     return pipe
-
-
-@_refusals_as_mistakes(only_from="check_inputs")
-def call_pipeline(pipe: DiffusionPipeline, prompt: str, seed: int, settings: Mapping[str, Any]) -> Any:
-    """The noise is made on the CPU, so that a seed means the same on every device."""
-    return pipe(prompt=prompt, generator=torch.Generator().manual_seed(seed), **settings)
-
-
-def check_draws(kind: type) -> None:
-    if makes_video(kind):
-        raise InputError(f"{kind.__name__} makes video, and only pipelines that make pictures can be used here.")
-
-
-def draw(pipe: DiffusionPipeline, prompt: str, seed: int, settings: Mapping[str, Any]) -> Image:
-    check_draws(type(pipe))
-    check_call(type(pipe), settings)
-    images = getattr(call_pipeline(pipe, prompt, seed, settings), "images", None)
-    if images is None or not isinstance(images[0], Image):
-        raise InputError(f"{type(pipe).__name__} did not return one picture; only pipelines that do can be used here.")
-    return images[0]
-
-
-class Film(NamedTuple):
-    frames: list[Image]
-    sound: torch.Tensor | None
-    sample_rate: int | None
-
-
-def _sample_rate(pipe: DiffusionPipeline) -> int | None:
-    """Each family keeps it somewhere else."""
-    for path in ("vocoder.config.output_sampling_rate", "audio_sample_rate", "sound_tokenizer.config.sampling_rate"):
-        with contextlib.suppress(AttributeError):
-            return int(operator.attrgetter(path)(pipe))
-    logger.warning("%s made sound at a rate that it does not state, so that is left out.", type(pipe).__name__)
-    return None
-
-
-def film(pipe: DiffusionPipeline, prompt: str, seed: int, settings: Mapping[str, Any]) -> Film:
-    check_call(type(pipe), settings)
-    output = call_pipeline(pipe, prompt, seed, {**settings, "output_type": "pil"})
-    frames = list(output[0] if isinstance(output[0][0], Image) else output[0][0])
-    sound = getattr(output, "sound", None) if getattr(output, "audio", None) is None else output.audio[0]
-    if sound is None or (rate := _sample_rate(pipe)) is None:
-        return Film(frames, None, None)
-    return Film(frames, torch.as_tensor(sound).float().cpu(), rate)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import warnings
 from collections.abc import Callable, Collection, Mapping
@@ -20,15 +21,17 @@ from ..hosts.transformers import models as transformers_models
 from ..layers import packed_layers
 from ..loading.applying import apply_plan
 from ..loading.load import Load
-from ..loading.opening import Weights
+from ..loading.opening import Weights, hub_options, open_file
 from ..loading.saved import restore_plan
 from ..placement import Footprint, Limits, Settings, footprint_of, is_denoiser, is_movable, limits_for
 from ..planning.absences import trimmed
 from ..planning.blueprint import Blueprint
-from ..planning.configs import CONFIGS, AutoConfig, BaseConfig
+from ..planning.configs import CONFIGS, AsStoredConfig, AutoConfig, BaseConfig, GGUFConfig
 from ..planning.plan import Plan
 from ..planning.planner import NothingToQuantizeError, check_config, plan_online
-from ..planning.spec import is_ours
+from ..planning.spec import for_file, is_ours
+from ..weights.checkpoints.identifying import components_in
+from ..weights.sources import locate
 from .assigning import assign, is_default, named_and_default, share_out_patterns
 from .automatic import choose
 from .index import Index, Saved
@@ -43,6 +46,13 @@ class Component:
     """With the plan of its layers."""
     load: Load | None = None
     """For a model that is not loaded yet."""
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it only comes from a file, and then is what its own library would have loaded."""
+        plan = self.config.plan
+        is_whole = plan is not None and not plan.absent and not any(layer.format for layer in plan.layers.values())
+        return is_whole and not isinstance(self.config, GGUFConfig)
 
 
 class PipelinePlan:
@@ -87,6 +97,9 @@ class PipelinePlan:
 
     def _plan(self, configs: dict[str, BaseConfig]) -> None:
         built = {name: _build(self.index.sources[name], config) for name, config in configs.items()}
+        for name, config in self._implied({name: blueprint for name, (blueprint, _) in built.items()}).items():
+            self.requests[name] = configs[name] = config
+            built[name] = _build(self.saved[name], config)
         configs = share_out_patterns(configs, {name: blueprint for name, (blueprint, _) in built.items()})
         autos = {name: (configs[name], built[name][0]) for name in self.requests if not self._is_decided(name)}
         for name in sorted(self.requests, key=autos.__contains__):
@@ -99,6 +112,25 @@ class PipelinePlan:
                 self.skipped[name] = error.reasons
                 if name in named_and_default(self.settings)[0] or len(self.skipped) == len(self.requests):
                     raise
+
+    def _implied(self, blueprints: Mapping[str, Blueprint]) -> dict[str, BaseConfig]:
+        """Components that have to be read by this package, though the settings do not say so."""
+        implied: dict[str, BaseConfig] = {}
+        for name, source in self.saved.items():
+            config = self.requests.get(name)
+            if config is None and is_default(name, source.model_class):
+                blueprint, _, weights = self._as_saved(name)
+                # Ideogram 4's checkpoints have scales and no config for them, so their libraries would drop those.
+                if not getattr(blueprint.model.config, "quantization_config", None) and weights.published():
+                    implied.setdefault(name, AsStoredConfig())
+            elif config is not None and config.source is not None and blueprints[name].family.components:
+                file = open_file(locate(config.source, config.suffix, hub_options(source.options)), config.suffix)
+                for other in self.saved.keys() & components_in(file):  # A fine-tune may have changed them too.
+                    if (own := copy.copy(self.requests.get(other))) is None:
+                        implied[other] = for_file(config.source, AsStoredConfig)
+                    elif own.source is None:
+                        own.weights, implied[other] = config.source, own
+        return implied
 
     def _is_decided(self, name: str) -> bool:
         return not isinstance(self.requests[name], AutoConfig) or job_of(self.loaded.get(name)) is not None
@@ -116,8 +148,8 @@ class PipelinePlan:
     def foresee(self, name: str) -> tuple[Blueprint, BaseConfig | None]:
         """A component as it will be once it is loaded, with no weights."""
         if planned := self.quantized.get(name):
-            return planned.blueprint, planned.config
-        return self._as_saved(name)
+            return planned.blueprint, None if planned.is_plain else planned.config
+        return self._as_saved(name)[:2]
 
     def footprints(self) -> dict[str, Footprint]:
         """What is loaded as it was saved is mapped from its files."""
@@ -134,7 +166,7 @@ class PipelinePlan:
         named, default = named_and_default(self.settings)
         has_denoiser = any(name in models and is_denoiser(name, type(models[name])) for name in named if named[name])
         for name, model in models.items():
-            if name in named or config_of(model) is not None:
+            if name in named or name in self.quantized or config_of(model) is not None:
                 continue
             is_large = sum(parameter.nbytes for parameter in model.parameters()) >= _LARGE_COMPONENT
             if name in self.skipped:
@@ -160,7 +192,7 @@ def _build(source: Saved | nn.Module, config: BaseConfig | None) -> tuple[Bluepr
     return library.build(source.model_class, source.location, config, source.options)
 
 
-def _as_saved(sources: Mapping[str, Saved], name: str) -> tuple[Blueprint, BaseConfig | None]:
+def _as_saved(sources: Mapping[str, Saved], name: str) -> tuple[Blueprint, BaseConfig | None, Weights]:
     """A component that no setting applies to: dense, or quantized before it was saved."""
     blueprint, weights = _build(sources[name], None)
     saved = getattr(blueprint.model.config, "quantization_config", None) or {}
@@ -174,4 +206,4 @@ def _as_saved(sources: Mapping[str, Saved], name: str) -> tuple[Blueprint, BaseC
         markers = {unwrapped(f"{path}.weight") for path in packed_layers(blueprint.model)}  # Empty, and never tied.
         keys = (key for key in weights.tensor_names() if unwrapped(key) not in markers)
         blueprint.untie_stored([key.replace(".qweight", ".weight") for key in keys])
-    return blueprint, config
+    return blueprint, config, weights

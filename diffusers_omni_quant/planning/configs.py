@@ -275,6 +275,13 @@ class FileConfig(INT8Config):
         return (FP8Config if set(formats) == {"FP8"} else INT8Config)(weights=self.weights)
 
 
+class AsStoredConfig(FileConfig):
+    """Stands for a file of which nothing more is to be quantized."""
+
+    def for_formats(self, formats: Collection[str]) -> BaseConfig:
+        return super().for_formats(formats) if formats else self
+
+
 class AutoConfig(INT8Config):
     """Stands for "auto" until a pipeline's load, which knows the sizes, puts a real config in its place."""
 

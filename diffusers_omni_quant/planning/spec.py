@@ -15,6 +15,7 @@ from .configs import (
     CONFIGS,
     QUANT_TYPES,
     SAFETENSORS_SUFFIX,
+    AsStoredConfig,
     AutoConfig,
     BaseConfig,
     FileConfig,
@@ -55,11 +56,7 @@ def pipeline_config(spec: str | Mapping[str, Any] | BaseConfig) -> PipelineQuant
     `{"text_encoder": "fp8", "transformer": None}` sets components one by one,
     and its key `"default"` covers the other transformers and text encoders. `"none"` gives None.
     """
-    parsed: Any = spec
-    if isinstance(spec, str) and is_json(spec):
-        parsed = parse_json(spec, "the quantization settings")
-
-    if isinstance(parsed, Mapping) and not any(str(key).lower() in _METHOD_KEYS for key in parsed):
+    if _is_by_component(parsed := _parsed(spec)):
         entries = _lower_keys(parsed)
         if misspelt := difflib.get_close_matches("method", entries, cutoff=0.8):
             raise InputError(f"Unknown setting {misspelt[0]!r}. Did you mean 'method'?")
@@ -114,12 +111,39 @@ def _lower_keys(given: Mapping[str, Any]) -> dict[str, Any]:
     return lowered
 
 
+def for_file(reference: Any, kind: type[FileConfig]) -> BaseConfig:
+    """A GGUF file is always held as it is stored."""
+    config = kind(weights=reference)
+    return config if suffix_of(config.weights or "") == SAFETENSORS_SUFFIX else GGUFConfig(reference)
+
+
+def with_files(spec: str | Mapping[str, Any] | None, files: Mapping[str, str]) -> dict[str, Any]:
+    """As plain data, the spec in which those components come from those files."""
+    parsed = _parsed(spec)
+    entries = _lower_keys(parsed) if _is_by_component(parsed) else {} if spec is None else {"default": parsed}
+    for name, reference in files.items():
+        is_covered = "transformer" in name or name.startswith(("unet", "text_encoder"))
+        given = entries.get(name, entries.get("default") if is_covered else None)
+        if (config := component_config(given)) is not None and config.source is not None:
+            raise InputError(f"{name} is given two files: {reference}, and {config.source} in the settings.")
+        settings = dict(given) if isinstance(given, Mapping) else {"method": given or "none"}
+        entries[name] = reference if isinstance(config, AutoConfig) else settings | {"weights": reference}
+    return entries
+
+
+def _parsed(spec: Any) -> Any:
+    return parse_json(spec, "the quantization settings") if isinstance(spec, str) and is_json(spec) else spec
+
+
+def _is_by_component(parsed: Any) -> bool:
+    return isinstance(parsed, Mapping) and not any(str(key).lower() in _METHOD_KEYS for key in parsed)
+
+
 def component_config(given: Any) -> BaseConfig | None:
     if given is None or isinstance(given, BaseConfig):
         return given
     if isinstance(given, os.PathLike) or (isinstance(given, str) and (suffix_of(given) or "/" in given)):
-        is_safetensors = suffix_of(os.fspath(given)) == SAFETENSORS_SUFFIX
-        return FileConfig(weights=given) if is_safetensors else GGUFConfig(given)
+        return for_file(given, FileConfig)
     if not isinstance(given, str | Mapping):
         raise InputError(f"Expected a quantization method such as 'fp8', a dict or None, not {given!r}.")
     settings = {"method": given} if isinstance(given, str) else _lower_keys(given)
@@ -130,9 +154,9 @@ def component_config(given: Any) -> BaseConfig | None:
     spelt = "none" if named[0] is None else str(named[0]).strip().lower().removeprefix("omni_")
     method = one_of("quantization method", spelt, [*_METHODS, "none", *map(str.lower, QUANT_TYPES)])
     if method == "none":
-        if settings:
+        if settings.keys() - {"weights"}:
             raise InputError(f"{given!r} has settings but no method to apply them to.")
-        return None
+        return None if settings.get("weights") is None else for_file(settings["weights"], AsStoredConfig)
     arguments: dict[str, Any] = {} if method in _METHODS else {"quant_type": method}
     kind = _METHODS.get(method, GGUFConfig)
     for key, value in settings.items():

@@ -11,7 +11,8 @@ from diffusers_omni_quant import miniature, pipeline_config
 from diffusers_omni_quant.comparison import compare, comparing
 from diffusers_omni_quant.comparison.identity import identity_of
 from diffusers_omni_quant.comparison.sheet import difference
-from diffusers_omni_quant.pipeline.opening import draw, load_pipeline
+from diffusers_omni_quant.pipeline.opening import load_pipeline
+from diffusers_omni_quant.pipeline.running import draw
 from tests.comparison.support import QUICK, write_lora
 from tests.support.hub import hub  # noqa: F401
 from tests.support.pipelines import build_pipeline

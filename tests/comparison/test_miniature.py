@@ -8,7 +8,8 @@ from diffusers_omni_quant import FP8Config, GGUFConfig, miniature
 from diffusers_omni_quant.comparison import compare
 from diffusers_omni_quant.comparison.metrics import Metrics
 from diffusers_omni_quant.comparison.runs import record
-from diffusers_omni_quant.pipeline.opening import draw, load_pipeline
+from diffusers_omni_quant.pipeline.opening import load_pipeline
+from diffusers_omni_quant.pipeline.running import draw
 from tests.comparison.support import QUICK, RED, is_near, is_red_on_blue
 
 PSNR_FLOOR = 40

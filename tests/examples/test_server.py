@@ -49,7 +49,7 @@ def serving(app):
 @pytest.fixture(scope="module")
 def client():
     options = parse("--quantization", "fp8", "--height", "64", "--width", "64", "--steps", "4", "--max-side", "128")
-    with serving(server.create_app(flags.pipeline(options), options)) as client:
+    with serving(server.create_app(flags.pipeline(options, {}), options)) as client:
         yield client
 
 

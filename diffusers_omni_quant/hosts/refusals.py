@@ -1,0 +1,23 @@
+"""diffusers and transformers refuse a file or an argument with a plain ValueError."""
+
+from __future__ import annotations
+
+import contextlib
+import traceback
+from collections.abc import Iterator
+
+from ..common.errors import InputError
+
+
+@contextlib.contextmanager
+def refusals_as_mistakes(in_call: bool = False) -> Iterator[None]:
+    """One that this package raises stays a fault. In a call, so does any but those of the pipeline's own checks."""
+    try:
+        yield
+    except ValueError as error:
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        module = frames[-1].f_globals["__name__"]
+        is_check = module.startswith("diffusers.modular_") or any(f.f_code.co_name == "check_inputs" for f in frames)
+        if module.startswith("diffusers_omni_quant.") or (in_call and not is_check):
+            raise
+        raise InputError(str(error)) from error
