@@ -1,5 +1,6 @@
 """The layouts of published files, rebuilt small under their real names, and compared tensor by tensor."""
 
+import re
 from typing import NamedTuple
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 from diffusers_omni_quant import GGUFConfig, INT8Config
 from diffusers_omni_quant.reporting.preview import describe_file
 from tests.support import recorded as r
+from tests.support.comfy import comfy_layer
 from tests.support.gguf_files import write_gguf
 from tests.support.published import _FLUX, _WAN, _Z_IMAGE, config_only, entry, formats, write_safetensors
 from tests.support.recorded import DECODER, HEADS, Layout, assert_same, packed, small
@@ -22,6 +24,11 @@ def old_fp8(stored):
     stored = {name.replace("weight_scale", "scale_weight"): tensor for name, tensor in stored.items()}
     inputs = {name.replace("scale_weight", "scale_input"): torch.ones(()) for name in stored if "scale_weight" in name}
     return stored | inputs | {"scaled_fp8": torch.zeros(0, dtype=torch.float8_e4m3fn)}
+
+
+def kijai(stored):
+    stored = {n: t.reshape(1) if "scale_w" in n else t for n, t in old_fp8(stored).items() if "scale_input" not in n}
+    return stored | {"scaled_fp8": torch.zeros(2, dtype=torch.float8_e4m3fn)}
 
 
 def by_row(stored):
@@ -45,6 +52,8 @@ class File(NamedTuple):
     extra: dict = {}  # noqa: RUF012 (never changed)
     written: object = dict
     where: str = r"\.\d+\."
+    cast: str = "^$"
+    """The tensors that are in FP8 with no scale."""
 
 
 ONE = HEADS | {"num_layers": 1}
@@ -70,7 +79,7 @@ QWEN3_5 = (
 )
 QWEN2_5_VL = (
     "Qwen2_5_VLForConditionalGeneration",
-    {"text_config": r.QWEN3_VL["text_config"], "vision_config": r.VISION},
+    {"text_config": r.QWEN3_VL["text_config"], "vision_config": r.VISION | {"intermediate_size": 92}},
 )
 GEMMA4 = (
     "Gemma4UnifiedForConditionalGeneration",
@@ -94,6 +103,7 @@ LIGHTRICKS = Layout(
 BUNDLED = {"tokenizer_json": text(), "hf_asset__chat_template.jinja": text()}
 BUNDLED |= {"text_embedding_projection.video_aggregate_embed.weight": torch.ones(32, 64)}
 ADAPTER = {"net.llm_adapter.embed.weight": torch.ones(8, 8), "net.pos_embedder.seq": torch.ones(8)}
+ADAPTER |= {f"net.pos_embedder.dim_{axis}_range": torch.ones(8) for axis in ("spatial", "temporal")}
 MTP = {"mtp.fc.weight": torch.ones(8, 8), "mtp.layers.0.mlp.up_proj.weight": torch.ones(8, 8)}
 
 
@@ -125,7 +135,9 @@ FILES = {
     ),
     "clip_g": File("CLIP", ("CLIPTextModelWithProjection", CLIP), format=None),
     "flux1 int8": File("FLUX.1", FLUX1, BFL),
-    "flux1 fp8": File("FLUX.1", FLUX1, BFL.but({"^": "model.diffusion_model."}), "FP8", "", written=old_fp8, where=""),
+    "flux1 fp8": File(
+        "FLUX.1", FLUX1, BFL.but({"^": "model.diffusion_model."}), "FP8", "", written=old_fp8, where="", cast="bias"
+    ),
     "flux2 int8": File("FLUX.2", FLUX2, BFL, "INT8_R1"),
     "flux2 fp8": File("FLUX.2", FLUX2, BFL, "FP8", "header", where="mlp|linear[12]"),
     "flux2 weight for scale": File("FLUX.2", FLUX2, BFL.but({r"\.scale": ".weight"}), None),
@@ -154,6 +166,12 @@ FILES = {
         "Mistral", ("MistralModel", DECODER), Layout({"^": "model."}), "FP8", "header", {"tekken_model": text()}
     ),
     "qwen3_vl": File("Qwen3-VL", ("Qwen3VLModel", r.QWEN3_VL), Layout({"^": "model."}), None),
+    "qwen3_vl with a tied head": File(
+        "Qwen3-VL",
+        ("Qwen3VLForConditionalGeneration", r.QWEN3_VL | {"tie_word_embeddings": True}),
+        Layout(lacks="lm_head"),
+        None,
+    ),
     "qwen2_5_vl fp8": File("Qwen2.5-VL", QWEN2_5_VL, OLD_VL, "FP8", "", written=old_fp8),
     "qwen2_5_vl int8": File("Qwen2.5-VL", QWEN2_5_VL, OLD_VL),
     "qwen_image": File(
@@ -170,6 +188,7 @@ FILES = {
         Layout({"gate_layer": "gate_up@q", r"img_mlp\.proj": "img_mlp.gate_up@k"}),
     ),
     "t5 fp16": File("T5", ("T5EncoderModel", T5), format=None),
+    "t5 all fp8": File("T5", ("T5EncoderModel", T5), format="FP8", where="^$", cast=""),
     "t5 fp8": File("T5", ("T5EncoderModel", T5), Layout(), "FP8", "", written=old_fp8, where=r"\.(w?[qkvo]|wi_.)\."),
     "umt5 fp8": File(
         "T5", ("UMT5EncoderModel", T5), Layout(lacks="embed_tokens"), "FP8", "", {"spiece_model": text()}, old_fp8
@@ -177,7 +196,7 @@ FILES = {
     "wan fp8": File("Wan", WAN, Layout(dict(_WAN)), "FP8", "", written=old_fp8, where=""),
     "wan int8": File("Wan", WAN, Layout(dict(_WAN)), marks="marker and header"),
     "z_image": File("Z-Image", Z_IMAGE, Layout(dict(_Z_IMAGE)), None, extra={"norm_final.weight": torch.ones(8)}),
-    "z_image fp8": File("Z-Image", Z_IMAGE, Layout(dict(_Z_IMAGE)), "FP8", "", written=old_fp8, where=""),
+    "z_image fp8": File("Z-Image", Z_IMAGE, Layout(dict(_Z_IMAGE)), "FP8", "", written=kijai, where=""),
     "z_image controlnet 1.0": z_control(None),
     "z_image controlnet 2.0": z_control(
         "control_layers", extra={"control_noise_refiner.0.ffn_norm1.weight": torch.ones(8)}
@@ -202,6 +221,8 @@ def test_every_tensor_is_the_file_s_and_inspect_names_the_model(name, tmp_path):
         path, values = as_gguf(values, file.extra, tmp_path / "model.gguf")
     else:
         stored, header, values = packed(values, file.format, file.where if file.format else "^$", file.marks)
+        cast = {key: tensor.to(torch.float8_e4m3fn) for key, tensor in values.items() if re.search(file.cast, key)}
+        stored, values = stored | cast, values | {key: tensor.float() for key, tensor in cast.items()}
         path = write_safetensors(tmp_path / "model.safetensors", file.written(stored) | file.extra, header)
     config = GGUFConfig(path) if file.format == "Q8_0" else INT8Config(weights=path)
     model = type(dense).from_pretrained(config_only(dense, tmp_path / "base"), quantization_config=config)
@@ -214,3 +235,50 @@ def test_every_tensor_is_the_file_s_and_inspect_names_the_model(name, tmp_path):
         assert all((found[key] - wanted).norm() < 0.02 * wanted.norm() for key, wanted in values.items())
     else:
         assert_same(found, values)
+
+
+def load(dense, stored, folder, header=None):
+    config = INT8Config(weights=write_safetensors(folder / "model.safetensors", stored, header))
+    return type(dense).from_pretrained(config_only(dense, folder / "base"), quantization_config=config)
+
+
+def test_the_upsampler_s_w4a8_file_mixes_formats_and_rotations(tmp_path):
+    sizes = QWEN3_5[1] | {"vision_config": r.VISION | {"intermediate_size": 80}}
+    dense = small(QWEN3_5[0], **sizes | {"text_config": sizes["text_config"] | {"intermediate_size": 256}})
+    values, stored = (
+        Layout()(dense),
+        packed(MTP | {"mtp.layers.0.mlp.up_proj.weight": torch.ones(8, 64)}, "INT8_R64", "")[0],
+    )
+    stored |= values
+    layers = {"lm_head": "INT8_R64", "model.language_model.embed_tokens": "INT8_R64"}
+    layers |= {
+        "model.language_model.layers.0.mlp.down_proj": "W4A8",
+        "model.visual.blocks.0.mlp.linear_fc2": "INT8_R16",
+    }
+    for layer, format in layers.items():
+        parts, values[f"{layer}.weight"] = comfy_layer(format, values[f"{layer}.weight"])
+        stored |= {f"{layer}.{key}": part for key, part in parts.items()}
+    model = load(dense, stored, tmp_path)
+    assert formats(model).keys() == layers.keys()
+    assert_same(Layout()(model.dequantize()), values)
+
+
+def test_flux2_s_mistral_file_has_only_the_layers_that_are_read(tmp_path):
+    vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1}
+    sizes = {"text_config": DECODER | {"num_hidden_layers": 3}, "vision_config": vision, "tie_word_embeddings": False}
+    dense = small("Mistral3ForConditionalGeneration", **sizes)
+    layout = Layout({r"^model\.language_model": "model"}, lacks=r"vision|modal|lm_head|^model\.norm|layers\.2")
+    stored, header, values = packed(layout(dense), "FP8", "layers", "header")
+    stored |= {"tekken_model": text(), "scaled_fp8": torch.zeros(0, dtype=torch.float8_e4m3fn)}
+    assert_same(layout(load(dense, stored, tmp_path, header).dequantize()), values)
+
+
+def test_z_image_s_lite_controlnet_takes_its_form_from_the_file(tmp_path):
+    """No repository has its config, and diffusers takes it for the first release."""
+    name, sizes = z_control(None).model
+    form = {"control_layers_places": [0, 10, 20], "control_in_dim": 33}
+    lite = small(name, **sizes | form | {"add_control_noise_refiner": "control_noise_refiner"})
+    stored, _, values = packed(Layout()(lite), "INT8_R64", "attention")
+    model = load(small(name, **sizes), stored, tmp_path)
+    assert model.control_layers_places == [0, 10, 20]
+    assert_same(Layout()(model.dequantize()), values)

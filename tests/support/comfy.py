@@ -35,6 +35,7 @@ COMFY = {
     "W5A8": _a8("w5a8_int8", 5, codebook=False),
     "W6A8_R64": _a8("w6a8_int8", 6, 64, codebook=False),
 }
+_NARROW = {"INT8_R16": ("TensorWiseINT8Layout", {"per_channel": True, **_rotated(16)}, _rotated(16))}
 
 
 def comfy_layer(format, weight):
@@ -44,7 +45,7 @@ def comfy_layer(format, weight):
         spread = scales.repeat_interleave(128, 0).repeat_interleave(128, 1)[: len(weight)]
         codes = (weight / spread).clamp(-448, 448).to(torch.float8_e4m3fn)
         return {"weight": codes, "weight_scale_inv": scales}, codes.float() * spread
-    name, arguments, marker = COMFY[format]
+    name, arguments, marker = (COMFY | _NARROW)[format]
     layout = getattr(pytest.importorskip("comfy_kitchen.tensor"), name)
     data, parameters = layout.quantize(weight.float(), **arguments)
     tensors = {
