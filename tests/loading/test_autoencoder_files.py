@@ -1,15 +1,13 @@
 """VAE files in their published names, compared tensor by tensor."""
 
+import json
 import re
 
 import diffusers
 import pytest
 import torch
 
-from diffusers_omni_quant import INT8Config
-from diffusers_omni_quant.hosts.diffusers.models import build
-from diffusers_omni_quant.planning.matching import checked
-from diffusers_omni_quant.planning.naming import in_model_names
+from diffusers_omni_quant import INT8Config, pipeline_config
 from diffusers_omni_quant.reporting.preview import describe_file
 from tests.support.published import config_only, formats, write_safetensors
 from tests.support.recorded import Layout, assert_same, packed, small
@@ -112,11 +110,19 @@ def h3(vae):
     }
 
 
+class VaePipeline(diffusers.DiffusionPipeline):
+    def __init__(self, vae):
+        self.register_modules(vae=vae)
+
+
 def read(vae, tensors, folder):
-    path = write_safetensors(folder / "vae.safetensors", tensors)
-    blueprint, weights = build(type(vae), config_only(vae, folder / "base"), INT8Config(weights=path), {})
-    found = checked(in_model_names(weights.published(), blueprint), blueprint, (), allow_surplus=False)
-    return {name: stored.read() for name, stored in found.items()}, describe_file(path)["family"]
+    """The pipeline's folder has no weights."""
+    path, base = write_safetensors(folder / "vae.safetensors", tensors), config_only(vae, folder / "base/vae").parent
+    index = {"_class_name": "VaePipeline", "vae": ["diffusers", type(vae).__name__]}
+    (base / "model_index.json").write_text(json.dumps(index))
+    loaded = VaePipeline.from_pretrained(base, quantization_config=pipeline_config({"vae": str(path)})).vae
+    assert type(loaded) is type(vae) and "quantization_config" not in loaded.config
+    return loaded.state_dict(), describe_file(path)["family"]
 
 
 FILES = {

@@ -6,8 +6,10 @@ import pickle
 import diffusers
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from diffusers_omni_quant import GGUFConfig, INT8Config, export_gguf, fit, report
+from diffusers_omni_quant.export import export_safetensors
 from diffusers_omni_quant.placement.budget import least_room
 from diffusers_omni_quant.placement.footprint import footprint_of
 from tests.support import recorded as r
@@ -77,6 +79,9 @@ def test_it_saves_streams_and_exports(load, fast_paths, tmp_path):
         relative_error(run(type(model).from_pretrained(tmp_path / "base", quantization_config=config)), expected)
         < 0.005
     )
+    (file,) = export_safetensors(tmp_path / "dense", tmp_path / "out.safetensors", "int8", overwrite=False)
+    again = type(model).from_pretrained(tmp_path / "base", quantization_config=INT8Config(weights=file))
+    assert "adaln_t_table" in load_file(file) and relative_error(run(again), expected) < 0.005
 
 
 def adapter(**shapes):

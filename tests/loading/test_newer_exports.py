@@ -9,6 +9,7 @@ from diffusers_omni_quant import GGUFConfig, export_gguf
 from diffusers_omni_quant.export.comfy_file import export_safetensors
 from tests.support import recorded as r
 from tests.support.exact import relative_error, rotate_exactly
+from tests.support.published import config_only, write_safetensors
 
 MODELS = {
     "Flux3Transformer2DModel": (r.FLUX3_SIZES | {"flow_map": True}, r.FLUX3),
@@ -68,3 +69,13 @@ def test_a_recipe_gives_joined_parts_one_type(name, tmp_path):
         tmp_path, quantization_config=GGUFConfig(export_gguf(model, tmp_path / "out.gguf"))
     )
     r.assert_same(again.dequantize().state_dict(), model.dequantize().state_dict())
+
+
+@pytest.mark.parametrize("exported", [from_gguf, from_safetensors])
+def test_a_folder_that_was_published_in_fp8_exports_its_values(exported, tmp_path):
+    model = r.small("Ideogram4Transformer2DModel", **r.IDEOGRAM4_SIZES)
+    stored, _, values = r.packed(r.IDEOGRAM4(model), "FP8", "proj|layers", marks="")
+    write_safetensors(config_only(model, tmp_path / "base") / "diffusion_pytorch_model.safetensors", stored)
+    found = exported(tmp_path / "base", tmp_path)
+    assert found.keys() == values.keys()
+    assert max(relative_error(found[key], tensor) for key, tensor in values.items()) < 0.015
