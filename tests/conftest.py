@@ -48,6 +48,14 @@ def _no_kernel_falls_back():
     assert not failures
 
 
+@pytest.fixture(autouse=True)
+def _own_cache(monkeypatch, tmp_path_factory, request):
+    """Quantized weights are never cached in the user's home, or from one test for the next."""
+    folder = tmp_path_factory.getbasetemp() / "assets" / str(abs(hash(request.node.nodeid)))
+    monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", str(folder))
+    monkeypatch.setenv("HF_ASSETS_CACHE", str(folder))
+
+
 @pytest.fixture
 def device():
     """The GPU where there is one, so that the same tests cover both machines."""

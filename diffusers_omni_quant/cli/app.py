@@ -11,11 +11,18 @@ import torch
 
 from ..common.errors import InputError
 from ..placement import CallTooLargeError
-from . import compare, demo, generate, inspect, quantize
+from . import cache, compare, demo, generate, inspect, quantize
 from .options import Parser
 from .output import INTERRUPTED, MISTAKE, SUCCESS, complain
 
-COMMANDS = {"demo": demo, "compare": compare, "generate": generate, "inspect": inspect, "quantize": quantize}
+COMMANDS = {
+    "demo": demo,
+    "compare": compare,
+    "generate": generate,
+    "inspect": inspect,
+    "quantize": quantize,
+    "cache": cache,
+}
 _SMALLER = "Try automatic placement (no --offload), a smaller type or a smaller picture."
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,6 +12,7 @@ import torch
 
 from ..loading.load import Load
 from ..loading.opening import Weights
+from ..placement import Landing
 
 
 @dataclass(frozen=True)
@@ -22,8 +23,8 @@ class Request:
     """The model, if a pipeline has built and planned it already."""
     weights: Weights | None = None
     pipeline: str = ""
-    watch: Callable[[Any], Callable[[str], None]] | None = None
-    """Given the model, gives a function to call with each tensor's name before that tensor is made."""
+    watch: Callable[[Any, Iterable[str]], Landing] | None = None
+    """For a model that is placed as it loads. It takes the model and the keys of its state dict."""
     state_dict: dict[str, Any] = field(default_factory=dict)
 
 

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
 from diffusers import ModelMixin
 from torch import nn
 
@@ -20,7 +18,6 @@ from ..layers import PackedWeight, QuantizedLinear, packed_layers
 from ..layers.joined import JoinedLinear, JoinProjections
 from ..loading.load import Load
 from ..loading.saved import restore_plan, saved_supply
-from ..loading.supply import Supply
 from ..placement import changing
 from ..planning.blueprint import Blueprint
 from ..planning.configs import BaseConfig
@@ -28,10 +25,9 @@ from ..planning.risks import warn_of_risks
 from ..weights.checkpoints.files import open_shards
 from ..weights.sources import File
 from . import patches
+from .arrival import Arrival
 from .building import current_request
 from .models import offload_groups
-
-Supplier = Callable[[], torch.Tensor]
 
 
 class Job(NamedTuple):
@@ -51,25 +47,16 @@ class SharedQuantizer:
     is_compileable = True
 
     _device_map: Any = None
-    _supply: Supply | None = None
+    _arrival: Arrival | None = None
 
     def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
         """The hosts call this again once they have worked out a map by module."""
         self._device_map = device_map
+        if self._arrival is not None:
+            self._arrival.device_map = device_map
 
-    def device_for(self, key: str) -> torch.device:
-        """Where the host will put a tensor, or the CPU."""
-        devices = self._device_map if isinstance(self._device_map, Mapping) else {}
-        while key and key not in devices:
-            key = key.rpartition(".")[0]
-        device = devices.get(key, "cpu")
-        is_cuda = torch.cuda.is_available() and (isinstance(device, int) or str(device).startswith("cuda"))
-        return torch.device(device if is_cuda else "cpu")
-
-    def convert(
-        self, model: Any, blueprint_of: Callable[[Any], Blueprint], files: Sequence[str]
-    ) -> dict[str, Supplier]:
-        """Give the model its quantized layers, and return what makes each entry of its state dict."""
+    def convert(self, model: Any, blueprint_of: Callable[[Any], Blueprint], files: Sequence[str]) -> Arrival:
+        """Give the model its quantized layers, and return what supplies its state dict."""
         config, request = self.quantization_config, current_request()
         if self.pre_quantized:
             assert config.plan is not None
@@ -85,14 +72,10 @@ class SharedQuantizer:
         else:
             load = request.load or Load(config, blueprint_of(model), request.weights, request.pipeline)
             self.quantization_config, blueprint, supply = load.config, load.blueprint, load.supply()
-        self._supply, supply.destination = supply, self.device_for
-        entries: dict[str, Supplier] = {key: functools.partial(supply.take, key) for key in supply.sources}
         self._equip(blueprint, model)
-        supply.fused_blocks = [model.get_submodule(name) for name in fused_blocks(model)]
-        if request.watch is None:
-            return entries
-        before = request.watch(model)
-        return {name: functools.partial(_announced, before, name, supply) for name, supply in entries.items()}
+        self._arrival = Arrival(model, supply, request.watch and request.watch(model, supply.sources))
+        self._arrival.device_map = self._device_map
+        return self._arrival
 
     def _equip(self, blueprint: Blueprint, model: Any) -> None:
         if packed_layers(model):
@@ -125,8 +108,8 @@ class SharedQuantizer:
             )
 
     def finish(self, model: Any) -> None:
-        if (supply := vars(self).pop("_supply", None)) is not None:
-            supply.finish()
+        if (arrival := vars(self).pop("_arrival", None)) is not None:
+            arrival.finish()
         patches.install()
         for layer in packed_layers(model).values():
             layer.loaded = True
@@ -148,11 +131,6 @@ class SharedQuantizer:
                 module.__dict__.pop("fuse_projections", None)
                 if isinstance(module, JoinedLinear) and name.endswith(".base_layer"):
                     _make_layer_dense(module)
-
-
-def _announced(before: Callable[[str], None], name: str, supply: Supplier) -> torch.Tensor:
-    before(name)
-    return supply()
 
 
 def _make_layer_dense(layer: PackedWeight | JoinedLinear) -> None:

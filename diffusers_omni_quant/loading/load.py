@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 from .. import ggml
 from ..common.errors import InputError
 from ..layers import packed_layers
@@ -13,7 +15,9 @@ from ..planning.matching import check_settings, checked
 from ..planning.naming import in_model_names
 from ..planning.planner import check_config, plan_from_file, plan_online
 from ..weights.checkpoints.stored import Checkpoint, Stored
+from ..weights.sources.file import Extent
 from .applying import apply_plan, note_origin
+from .caching import CachedModel, pays
 from .opening import Weights
 from .supply import Supply, complaint_about
 
@@ -67,6 +71,19 @@ class Load:
         for name, layer in packed_layers(blueprint.model).items():
             if self._from_file and (stored := self._from_file.get(f"{name}.weight")):
                 note_origin(layer, stored)  # Before a download it is not current, but placement counts on it.
+        self.cached: CachedModel | None = None
+        if self.quantizes and (pays(config, blueprint) if config.cache is None else config.cache):
+            self.cached = CachedModel(blueprint, self.config)
+
+    @property
+    def can_stream_from_cache(self) -> bool:
+        return self.quantizes and self.config.cache is not False
+
+    def stream_from_cache(self) -> None:
+        """Lets placement count on reading the packed weights from their entry as they run."""
+        self.cached = self.cached or CachedModel(self.blueprint, self.config)
+        for layer in packed_layers(self.blueprint.model).values():
+            layer.origin = Extent("", 0, None)
 
     def tensors(self) -> dict[str, Stored]:
         """What the model needs of its files, under its dense names. This is when they are downloaded."""
@@ -87,8 +104,12 @@ class Load:
         return tensors
 
     def supply(self) -> Supply:
-        model, tensors = self.blueprint.model, self.tensors()
+        model, tensors, source = self.blueprint.model, self.tensors(), self.weights.checkpoint
         for name in packed_layers(model):
             if (stored := tensors.get(f"{name}.weight")) and stored.input_scale:
                 tensors = tensors | {f"{name}.{INPUT_SCALE}": stored.input_scale.as_integers()}
-        return Supply(model, tensors, self.blueprint.ties, complaint_about(self.weights.checkpoint.name, model))
+        from_source = functools.partial(
+            Supply, model, tensors, self.blueprint.ties, complaint_about(source.name, model)
+        )
+        # A state dict has no files by which to know it again.
+        return (self.cached.supply(source, from_source()) if self.cached and source.files else None) or from_source()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import concurrent.futures
 import contextlib
 import functools
 from collections.abc import Callable, Generator, Mapping
@@ -13,10 +12,9 @@ from torch import nn
 from ..common.errors import InputError
 from ..layers import PackedWeight, packed_layers
 from ..weights.checkpoints.stored import PLAIN_TYPES, Stored
-from ..weights.payload import Order, made, why_not_finite, work_device
+from ..weights.payload import Order, made, why_not_finite
 from .applying import note_origin
 from .progress import progress
-from .warming import start_warming
 
 Destination = Callable[[str], torch.Tensor | torch.device]
 """For a key of the state dict, the tensor to fill or the device to make one on."""
@@ -38,8 +36,7 @@ class Supply:
         complaint: Callable[[str, Stored], str],
     ) -> None:
         self.destination: Destination = lambda key: torch.device("cpu")
-        self.fused_blocks: list[nn.Module] = []
-        self.label = f"Loading {type(model).__name__}"
+        self.shows_progress = True
         self._model, self._tensors, self._complaint = model, tensors, complaint
         self._layers = {f"{name}.weight": layer for name, layer in packed_layers(model).items()}
         self._parameters = dict(model.named_parameters(remove_duplicate=False))
@@ -68,9 +65,9 @@ class Supply:
         return stored.shape, torch.bfloat16 if stored.format.startswith("F8") else dtype
 
     def _empty(self, key: str) -> torch.Tensor:
-        if isinstance(place := self.destination(key), torch.Tensor):
-            return place
-        shape, dtype = self.layout(key)
+        place, (shape, dtype) = self.destination(key), self.layout(key)
+        if isinstance(place, torch.Tensor):
+            return place if place.dtype == dtype and place.is_contiguous() else place.new_empty(shape, dtype=dtype)
         return torch.empty(shape, dtype=dtype, device=place if place.type == "cuda" else "cpu")
 
     def _order(self, name: str) -> Order:
@@ -84,12 +81,10 @@ class Supply:
         for key, name in self.sources.items():
             keys.setdefault(name, []).append(key)
         total = sum(torch.Size(shape).numel() * dtype.itemsize for shape, dtype in map(self.layout, self.sources))
+        label = f"Loading {type(self._model).__name__}"
         unchecked: dict[str, torch.Tensor | bool] = {}
         with contextlib.ExitStack() as stack:
-            advance = stack.enter_context(progress(self.label, total))
-            warming = start_warming(self._model, self.fused_blocks, work_device())
-            for future in warming:
-                stack.callback(future.cancel)
+            advance = stack.enter_context(progress(label, total)) if self.shows_progress else lambda size: None
             results = stack.enter_context(contextlib.closing(made([self._order(name) for name in keys], advance)))
             for name in keys:
                 self._ready[self._key(name)], scale, unchecked[name] = next(results)
@@ -103,7 +98,6 @@ class Supply:
                     note_origin(self._layers[name], self._tensors[name])
                 yield
             self._check(unchecked)
-            concurrent.futures.wait(warming)
 
     def _check(self, flags: Mapping[str, torch.Tensor | bool]) -> None:
         for name, is_finite in flags.items():

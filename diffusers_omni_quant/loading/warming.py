@@ -87,7 +87,7 @@ def _tasks(layers: list[QuantizedLinear], blocks: Iterable[nn.Module], device: t
 
 
 def start_warming(model: nn.Module, blocks: Iterable[nn.Module], device: torch.device) -> list[Future[object]]:
-    """`blocks` are its fused ones. Wait for the futures before the model is used, or cancel them."""
+    """`blocks` are its fused ones. Wait for the futures before the model is used."""
     layers = [layer for layer in packed_layers(model).values() if isinstance(layer, QuantizedLinear)]
     if device.type != "cuda" or sum(layer.qweight.nbytes for layer in layers) < _LEAST_BYTES:
         return []

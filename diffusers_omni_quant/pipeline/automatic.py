@@ -24,7 +24,7 @@ _RING_SHARE = 0.1  # Of the GPU, for the blocks that pass through it.
 def _rung(auto: AutoConfig, name: str, product: str, blueprint: Blueprint) -> BaseConfig:
     shared = {
         key: getattr(auto, key)
-        for key in ("modules_to_not_convert", "modules_to_convert", "fused", "trim", "attention")
+        for key in ("modules_to_not_convert", "modules_to_convert", "fused", "trim", "attention", "cache")
     }
     if name not in _BLOCK_TYPES:
         return (FP8Config if product == "fp8" else INT8Config)(**shared)

@@ -21,6 +21,7 @@ from .joining import (
 )
 from .leaving import moved_by_user, park, unplace
 from .limits import Limits, MaxMemory, Settings, take_limits
+from .loading import Landing
 from .members import check_files, is_placed
 from .roles import is_denoiser
 from .system import total_memory
@@ -30,6 +31,7 @@ __all__ = [
     "Footprint",
     "Footprints",
     "Home",
+    "Landing",
     "Limits",
     "MaxMemory",
     "Placement",

@@ -6,7 +6,7 @@ import contextlib
 import os
 import shutil
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -72,9 +72,8 @@ class Placement:
         in_files = sum(part.size - part.in_file for part in parts if isinstance(part.copy, InFile))
         return in_files + sum(part.size for part in parts if isinstance(part.copy, InMemory))
 
-    def while_loading(self, name: str, model: nn.Module) -> Callable[[str], None]:
-        """A function to call with each tensor's name before it is loaded. It takes each whole part to its home."""
-        return loading.watch(self, name, model)
+    def while_loading(self, name: str, model: nn.Module, keys: Iterable[str]) -> loading.Landing:
+        return loading.Landing(self, name, model, keys)
 
     def add(self, name: str, model: nn.Module) -> None:
         """Take in a model that has loaded."""

@@ -99,11 +99,13 @@ class BaseConfig(QuantizationConfigMixin, TransformersConfigMixin):
         fused: bool,
         trim: bool,
         attention: str | None,
+        cache: bool | None,
     ) -> None:
         self.quant_method, self.weights = method, _reference("weights", weights)
         self.modules_to_not_convert, self.modules_to_convert = _patterns(excluded), _patterns(converted)
         self.fused = _switch("fused", fused)
         self.trim = _switch("trim", trim)
+        self.cache = None if cache is None else _switch("cache", cache)
         self.attention = None if attention is None else one_of("attention", attention, ("int8",))
         if attention is not None and not fused:
             raise InputError("8-bit attention runs in fused blocks, so it does not go with fused=False.")
@@ -154,7 +156,8 @@ class BaseConfig(QuantizationConfigMixin, TransformersConfigMixin):
         return planned
 
     def to_dict(self) -> dict[str, Any]:
-        data = copy.deepcopy({key: value for key, value in vars(self).items() if key != "plan"})
+        # `cache` concerns a load, and not the weights that are saved.
+        data = copy.deepcopy({key: value for key, value in vars(self).items() if key not in ("plan", "cache")})
         data["plan"] = None if self.plan is None else self.plan.to_dict()
         # This is saved, and sent to the Hub in the user agent, so only a reference's last part goes in.
         for argument in self.references:
@@ -225,6 +228,7 @@ class FP8Config(_EightBitConfig):
         fused: Whether to run fused blocks where the model has them.
         trim: Skip the parts of a text encoder that plain text-to-image never reads.
         attention: "int8" runs long attention in 8 bits, in fused blocks.
+        cache: Whether to keep what is quantized at load for the next start. By default, where that pays.
     """
 
     format = "FP8"
@@ -239,8 +243,9 @@ class FP8Config(_EightBitConfig):
         fused: bool = True,
         trim: bool = False,
         attention: str | None = None,
+        cache: bool | None = None,
     ) -> None:
-        super().__init__(Method.FP8, weights, modules_to_not_convert, modules_to_convert, fused, trim, attention)
+        super().__init__(Method.FP8, weights, modules_to_not_convert, modules_to_convert, fused, trim, attention, cache)
         self.activation_scheme = one_of("activation_scheme", activation_scheme, ("dynamic", "none"))
 
 
@@ -263,8 +268,11 @@ class INT8Config(_EightBitConfig):
         fused: bool = True,
         trim: bool = False,
         attention: str | None = None,
+        cache: bool | None = None,
     ) -> None:
-        super().__init__(Method.INT8, weights, modules_to_not_convert, modules_to_convert, fused, trim, attention)
+        super().__init__(
+            Method.INT8, weights, modules_to_not_convert, modules_to_convert, fused, trim, attention, cache
+        )
         self.activation_scheme = one_of("activation_scheme", activation_scheme, ("dynamic", "none"))
 
 
@@ -293,9 +301,15 @@ class AutoConfig(INT8Config):
         fused: bool = True,
         trim: bool = False,
         attention: str | None = None,
+        cache: bool | None = None,
     ) -> None:
         super().__init__(
-            modules_to_not_convert, modules_to_convert=modules_to_convert, fused=fused, trim=trim, attention=attention
+            modules_to_not_convert,
+            modules_to_convert=modules_to_convert,
+            fused=fused,
+            trim=trim,
+            attention=attention,
+            cache=cache,
         )
 
 
@@ -314,6 +328,7 @@ class GGUFConfig(BaseConfig):
         fused: Whether to run fused blocks where the model has them.
         trim: Skip the parts of a text encoder that plain text-to-image never reads.
         attention: "int8" runs long attention in 8 bits, in fused blocks.
+        cache: Whether to keep what is quantized at load for the next start. By default, where that pays.
     """
 
     references = ("gguf_model", "weights", "mmproj")
@@ -332,8 +347,11 @@ class GGUFConfig(BaseConfig):
         fused: bool = True,
         trim: bool = False,
         attention: str | None = None,
+        cache: bool | None = None,
     ) -> None:
-        super().__init__(Method.GGUF, weights, modules_to_not_convert, modules_to_convert, fused, trim, attention)
+        super().__init__(
+            Method.GGUF, weights, modules_to_not_convert, modules_to_convert, fused, trim, attention, cache
+        )
         if weights is None and (gguf_model is None) == (quant_type is None):
             raise InputError("GGUFConfig takes either gguf_model, a file to load, or quant_type, to quantize at load.")
         if weights is not None and gguf_model is not None:

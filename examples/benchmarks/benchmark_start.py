@@ -28,6 +28,7 @@ import torch
 import transformers
 from accelerate import init_empty_weights
 from diffusers import Flux2KleinPipeline, Flux2Pipeline
+from huggingface_hub import constants
 from random_models import DEVICE, first_block, random_values
 
 from diffusers_omni_quant import GGUFConfig, miniature, pipeline_config
@@ -185,7 +186,7 @@ def write_klein(folder: Path) -> None:
 
 def measure(rows: list[str], work: Path, disk: Path | None) -> None:
     folder, saved = work / "klein", work / "saved"
-    os.environ["TRITON_CACHE_DIR"], os.environ["OMNI_QUANT_CACHE"] = str(work / "kernels"), str(work / "cache")
+    os.environ["TRITON_CACHE_DIR"], constants.HF_ASSETS_CACHE = str(work / "kernels"), str(work / "cache")
     write_klein(folder)
     ((baseline, drawing),) = in_children(lambda: load_and_draw(folder, None, SIDE))
     print(f"| BF16, to the GPU | {baseline:.1f} s | and {drawing:.1f} s for the first picture |", flush=True)
@@ -207,7 +208,7 @@ def measure(rows: list[str], work: Path, disk: Path | None) -> None:
         shutil.rmtree(saved)
     if "q4" in rows:
         for label in ("made at load", "from the cache"):
-            row(f"Q4_K_M, {label}", lambda: load(folder, {"method": "gguf", "quant_type": "Q4_K_M", "cache": True})[1])
+            row(f"Q4_K_M, {label}", lambda: load(folder, "Q4_K_M")[1])
         shutil.rmtree(work / "cache")
     if "disk" in rows and disk is not None:
         from_disk(folder, disk / "klein")

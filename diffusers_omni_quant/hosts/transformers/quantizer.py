@@ -6,7 +6,7 @@ import contextlib
 import functools
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from transformers import PreTrainedModel
@@ -18,8 +18,9 @@ from ...layers.linear import LOW_RANK_KEYS
 from ...loading.saved import check_finite
 from ...planning.configs import BaseConfig
 from ...planning.patterns import matches_any
+from ..arrival import Arrival
 from ..building import current_request
-from ..quantizer import SharedQuantizer, Supplier
+from ..quantizer import SharedQuantizer
 from ..wrapping import wrap
 from .models import FLOAT32_LISTS, blueprint_of
 from .names import tie_dense, tie_packed
@@ -30,11 +31,21 @@ _HIDDEN = {"disable": True}
 class _Deferred:
     """transformers reads a state dict's value with `[...]` when its turn comes, as it would a safetensors slice."""
 
-    def __init__(self, supply: Supplier) -> None:
-        self.supply = supply
+    def __init__(self, arrival: Arrival, key: str) -> None:
+        self.arrival, self.key = arrival, key
 
-    def __getitem__(self, index: Any) -> torch.Tensor:
-        return self.supply()[index]
+    def __getitem__(self, index: Any) -> torch.Tensor | _Placed:
+        tensor = self.arrival.take(self.key)[index]
+        return _Placed(tensor) if self.arrival.is_placed else tensor
+
+
+class _Placed(NamedTuple):
+    """All that transformers does with that value is to cast it and move it. This one stays where it is."""
+
+    tensor: torch.Tensor
+
+    def to(self, device: Any = None, dtype: torch.dtype | None = None) -> torch.Tensor:
+        return self.tensor.to(dtype=dtype)
 
 
 def _expect_extra_keys(model: Any) -> None:
@@ -69,9 +80,9 @@ class OmniTransformersQuantizer(SharedQuantizer, HfQuantizer):
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **kwargs: Any) -> None:
         # transformers builds the model, and calls this, with meta as the default device.
         with torch.device("cpu"):
-            entries = self.convert(model, blueprint_of, checkpoint_files)
-        tie_packed(model, entries)
-        deferred = {name: _Deferred(supply) for name, supply in entries.items()}
+            arrival = self.convert(model, blueprint_of, checkpoint_files)
+        tie_packed(model, arrival.keys)
+        deferred = {key: _Deferred(arrival, key) for key in arrival.keys}
         if self.pre_quantized:
             _expect_extra_keys(model)
             self._saved_entries = deferred
@@ -81,22 +92,22 @@ class OmniTransformersQuantizer(SharedQuantizer, HfQuantizer):
         self._narrow_float32_lists(model)
 
     def read(self, original: Callable[..., Any], model: Any, state_dict: Any, files: Any, *others: Any) -> Any:
-        """A saved model that stays on the CPU is left to transformers, which maps its files and so reads nothing."""
-        if self._supply is None:  # An adapter's load.
+        """A saved model that may stay in its files is left to transformers, which maps them and so reads nothing."""
+        if self._arrival is None:  # An adapter's load.
             return original(model, state_dict, files, *others)
         was_saved = self.pre_quantized
         if was_saved:
-            if all(self.device_for(key).type == "cpu" for key in self._supply.sources):
+            if self._arrival.may_stay_in_files:
                 return original(model, state_dict, files, *others)
             state_dict, files = vars(self).pop("_saved_entries"), None
         with contextlib.ExitStack() as stack:
-            stack.callback(self._supply.close)
+            stack.callback(self._arrival.close)
             # Its bar would count tensors beside ours. And for a saved model it would ask from several threads.
             stack.callback(set_tqdm_hook, set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | _HIDDEN)))
             stack.callback(setattr, self, "pre_quantized", was_saved)
             self.pre_quantized = False
             result = original(model, state_dict, files, *others)
-            self._supply.finish()
+            self._arrival.check()
         return result
 
     def adopt(self, blueprint: Any) -> None:

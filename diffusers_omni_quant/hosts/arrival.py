@@ -1,0 +1,73 @@
+"""A model's weights on their way in, each made where diffusers, transformers or a placement wants it."""
+
+from __future__ import annotations
+
+import concurrent.futures
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..fusion import fused_blocks
+from ..loading.supply import Supply
+from ..loading.warming import start_warming
+from ..placement import Landing
+from ..weights.payload import work_device
+
+
+class Arrival:
+    def __init__(self, model: nn.Module, supply: Supply, landing: Landing | None) -> None:
+        self._model, self._supply, self._landing = model, supply, landing
+        self._warming: list[concurrent.futures.Future[object]] | None = None
+        self.keys = list(supply.sources)
+        """Of the state dict, in the order in which to take them."""
+        self.is_placed = landing is not None
+        """Then the tensors are in their places, and the host library must not move them."""
+        self.device_map: Any = None
+        supply.destination = self._destination
+
+    def _mapped_device(self, key: str) -> torch.device:
+        """Where the host library will put a tensor, or the CPU."""
+        devices = self.device_map if isinstance(self.device_map, Mapping) else {}
+        while key and key not in devices:
+            key = key.rpartition(".")[0]
+        device = devices.get(key, "cpu")
+        is_cuda = torch.cuda.is_available() and (isinstance(device, int) or str(device).startswith("cuda"))
+        return torch.device(device if is_cuda else "cpu")
+
+    def _destination(self, key: str) -> torch.Tensor | torch.device:
+        tensor = None if self._landing is None else self._landing.tensor_for(key)
+        return self._mapped_device(key) if tensor is None else tensor
+
+    def _gpu(self) -> torch.device | None:
+        if self._landing is not None:
+            return self._landing.device
+        return next((device for device in map(self._mapped_device, self.keys) if device.type == "cuda"), None)
+
+    @property
+    def may_stay_in_files(self) -> bool:
+        return self._gpu() is None or (self._landing is not None and self._landing.keeps_files)
+
+    def take(self, key: str) -> torch.Tensor:
+        if self._warming is None:
+            blocks = map(self._model.get_submodule, fused_blocks(self._model))
+            self._warming = start_warming(self._model, blocks, self._gpu() or work_device())
+        if self._landing is not None:
+            self._landing.before(key)
+        return self._supply.take(key)
+
+    def check(self) -> None:
+        """Once every tensor has been taken."""
+        self._supply.finish()
+
+    def finish(self) -> None:
+        self.check()
+        if self._landing is not None:
+            self._landing.finish()
+        concurrent.futures.wait(self._warming or ())
+        del self._supply.destination  # The cycle would keep the model until the collector runs.
+
+    def close(self) -> None:
+        """Stops reading."""
+        self._supply.close()
