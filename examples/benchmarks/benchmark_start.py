@@ -3,7 +3,7 @@
     python examples/benchmarks/benchmark_start.py --work /dev/shm/benchmark --disk /tmp/benchmark
 
 Each row runs in a process of its own, forked after the imports. With `--work` in memory, the disk plays no part.
-The last row needs `--disk`. It takes about 100 GiB of memory in all.
+All the rows together take about 120 GiB of memory, and 17 GiB of `--disk`.
 """
 
 import os
@@ -11,13 +11,14 @@ import os
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # Or asking whether there is a GPU rules out forking.
 
 import argparse
+import functools
 import gc
 import json
 import multiprocessing
 import shutil
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -31,7 +32,7 @@ from diffusers import Flux2KleinPipeline, Flux2Pipeline
 from huggingface_hub import constants
 from random_models import DEVICE, first_block, random_values
 
-from diffusers_omni_quant import GGUFConfig, miniature, pipeline_config
+from diffusers_omni_quant import GGUFConfig, INT8Config, miniature, pipeline_config
 
 ROWS = ("first-picture", "int8", "fp8", "placed", "saved", "q4", "dev", "disk")
 SHARD_BYTES, SIDE = 2**32, 1024
@@ -155,9 +156,13 @@ def plain_read(files: list[Path]) -> float:
     return time.perf_counter() - start
 
 
-def from_disk(source: Path, disk: Path) -> None:
-    """The text encoder stays where it is, and is not loaded."""
+def copy_to_disk(source: Path, disk: Path) -> None:
+    """Without the text encoder."""
     shutil.copytree(source, disk, ignore=shutil.ignore_patterns("text_encoder"))
+    drop_from_page_cache(list(disk.glob("*/*.safetensors")))
+
+
+def from_disk(disk: Path) -> None:
     files = sorted(disk.glob("*/*.safetensors"))
 
     def cold_load() -> float:
@@ -168,26 +173,41 @@ def from_disk(source: Path, disk: Path) -> None:
         wait()
         return time.perf_counter() - start
 
-    drop_from_page_cache(files)
     reading = plain_read(files)
     drop_from_page_cache(files)
     (loading,) = in_children(cold_load)
     size = sum(path.stat().st_size for path in files) / 2**30
-    print(
-        f"| INT8 from {size:.1f} GiB on disk | {loading:.1f} s | {loading / reading:.2f} of a plain read |", flush=True
-    )
-    shutil.rmtree(disk)
+    label = f"INT8 from {size:.1f} GiB on disk, which a plain read takes {reading:.1f} s for"
+    print(f"| {label} | {loading:.1f} s | {loading / reading:.2f} |", flush=True)
 
 
-def write_klein(folder: Path) -> None:
-    writers = [lambda name=name: write_shards(klein()[name], folder / name) for name in DEV]
-    in_children(*writers, lambda: write_small_parts(folder, Flux2KleinPipeline, klein()), warm_up)
+def save_int8(model_class: Any, source: Path, target: Path) -> None:
+    with tempfile.TemporaryDirectory() as os.environ["TRITON_CACHE_DIR"]:
+        options = {"quantization_config": INT8Config(), "dtype": torch.bfloat16}
+        model_class.from_pretrained(source, **options).save_pretrained(target)
 
 
-def measure(rows: list[str], work: Path, disk: Path | None) -> None:
-    folder, saved = work / "klein", work / "saved"
+def write_files(rows: Collection[str], work: Path, disk: Path) -> None:
+    folder, models = work / "klein", klein()
+    shards = [functools.partial(write_shards, model, folder / name) for name, model in models.items()]
+    in_children(*shards, functools.partial(write_small_parts, folder, Flux2KleinPipeline, models), warm_up)
+    tasks: list[Callable[[], Any]] = []
+    if "saved" in rows:
+        shutil.copytree(folder, work / "saved", ignore=shutil.ignore_patterns(*models))
+        tasks += [functools.partial(save_int8, type(m), folder / n, work / "saved" / n) for n, m in models.items()]
+    if "dev" in rows:
+        tasks += [functools.partial(random_models.gguf_file, name, "Q4_K", work) for name in DEV.values()]
+        tasks.append(
+            lambda: write_small_parts(work / "dev", Flux2Pipeline, {n: random_models.empty(DEV[n]) for n in DEV})
+        )
+    if "disk" in rows:
+        tasks.append(functools.partial(copy_to_disk, folder, disk))
+    in_children(*tasks)
+
+
+def measure(rows: Collection[str], work: Path, disk: Path) -> None:
+    folder = work / "klein"
     os.environ["TRITON_CACHE_DIR"], constants.HF_ASSETS_CACHE = str(work / "kernels"), str(work / "cache")
-    write_klein(folder)
     ((baseline, drawing),) = in_children(lambda: load_and_draw(folder, None, SIDE))
     print(f"| BF16, to the GPU | {baseline:.1f} s | and {drawing:.1f} s for the first picture |", flush=True)
 
@@ -203,36 +223,34 @@ def measure(rows: list[str], work: Path, disk: Path | None) -> None:
     if "placed" in rows:
         row("INT8, placed in 12 GiB", lambda: load(folder, "int8", 12)[1])
     if "saved" in rows:
-        in_children(lambda: load(folder, "int8")[0].save_pretrained(saved))
-        row("A saved INT8 folder", lambda: load(saved)[1])
-        shutil.rmtree(saved)
-    if "q4" in rows:
-        for label in ("made at load", "from the cache"):
-            row(f"Q4_K_M, {label}", lambda: load(folder, "Q4_K_M")[1])
-        shutil.rmtree(work / "cache")
-    if "disk" in rows and disk is not None:
-        from_disk(folder, disk / "klein")
+        row("A saved INT8 folder", lambda: load(work / "saved")[1])
+        shutil.rmtree(work / "saved")
+    for label in ("made at load", "from the cache") if "q4" in rows else ():
+        row(f"Q4_K_M, {label}", lambda: load(folder, "Q4_K_M")[1])
     shutil.rmtree(folder)
     if "dev" in rows:
-        *files, _ = in_children(
-            *(lambda name=name: random_models.gguf_file(name, "Q4_K", work) for name in DEV.values()),
-            lambda: write_small_parts(work / "dev", Flux2Pipeline, {k: random_models.empty(v) for k, v in DEV.items()}),
-        )
-        spec = {name: GGUFConfig(file, compute="int8") for name, file in zip(DEV, files, strict=True)}
+        spec = {name: GGUFConfig(work / f"{model}-Q4_K.gguf", compute="int8") for name, model in DEV.items()}
         row("FLUX.2-dev's two Q4_K files, placed in 24 GiB", lambda: load(work / "dev", spec, 24)[1])
+    if "disk" in rows:
+        from_disk(disk)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS)
     parser.add_argument("--work", type=Path, required=True, help="a folder in memory, for the generated checkpoints")
-    parser.add_argument("--disk", type=Path, help="a folder on the disk")
+    parser.add_argument("--disk", type=Path, required=True, help="a folder on the disk")
     arguments = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("this benchmark needs a CUDA GPU")
-    arguments.work.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=arguments.work) as work:
-        measure(arguments.rows, Path(work), arguments.disk)
+    for folder in (arguments.work, arguments.disk):
+        folder.mkdir(parents=True, exist_ok=True)
+    with (
+        tempfile.TemporaryDirectory(dir=arguments.work) as work,
+        tempfile.TemporaryDirectory(dir=arguments.disk) as disk,
+    ):
+        for step in (write_files, measure):
+            step(arguments.rows, Path(work), Path(disk, "klein"))
 
 
 if __name__ == "__main__":

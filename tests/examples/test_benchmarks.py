@@ -136,8 +136,9 @@ def test_each_way_to_start_gets_a_row(example, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(benchmark, "load_and_draw", lambda folder, spec, side: (benchmark.load(folder, spec)[1], 1.0))
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr("diffusers_omni_quant.loading.caching.LARGE", 0)
-    benchmark.measure(["first-picture", "placed", "saved", "q4", "disk"], tmp_path, tmp_path / "disk")
-    assert capsys.readouterr().out.count(" s | ") == 7
+    for step in (benchmark.write_files, benchmark.measure):
+        step(benchmark.ROWS, tmp_path, tmp_path / "disk")
+    assert capsys.readouterr().out.count(" s | ") == 10
 
 
 def test_every_block_type_gets_a_row_with_its_bits(example, monkeypatch, capsys):
