@@ -65,7 +65,8 @@ class Landing:
             if (upcoming := next(self._unstarted, None)) is None:
                 break
             self._copies[upcoming] = self._pool.submit(InMemory, self._planned[upcoming], self._card)
-        return self._copies[path].result().tensors[index]
+        # A second tensor on that memory, since the model's one is pointed elsewhere whenever it is used.
+        return self._copies[path].result().tensors[index].data
 
     def before(self, key: str) -> None:
         """Call this before each tensor is put into the model. It takes charge of each part that is whole."""

@@ -35,8 +35,8 @@ class _Deferred:
         self.arrival, self.key = arrival, key
 
     def __getitem__(self, index: Any) -> torch.Tensor | _Placed:
-        tensor = self.arrival.take(self.key)[index]
-        return _Placed(tensor) if self.arrival.is_placed else tensor
+        tensor = self.arrival.take(self.key)
+        return _Placed(tensor) if self.arrival.is_placed else tensor[index]
 
 
 class _Placed(NamedTuple):
