@@ -3,6 +3,7 @@
     python examples/benchmarks/benchmark_start.py --work /dev/shm/benchmark --disk /tmp/benchmark
 
 Each row runs in a process of its own, forked after the imports. With `--work` in memory, the disk plays no part.
+The kernels that a load compiles are in Triton's cache, but for the first picture's row.
 All the rows together take about 120 GiB of memory, and 17 GiB of `--disk`.
 """
 
@@ -32,7 +33,13 @@ from diffusers import Flux2KleinPipeline, Flux2Pipeline
 from huggingface_hub import constants
 from random_models import DEVICE, first_block, random_values
 
-from diffusers_omni_quant import GGUFConfig, INT8Config, miniature, pipeline_config
+from diffusers_omni_quant import FP8Config, GGUFConfig, INT8Config, miniature, pipeline_config
+from diffusers_omni_quant.fusion import fuse_blocks, fused_blocks
+from diffusers_omni_quant.hosts.diffusers import models as denoisers
+from diffusers_omni_quant.hosts.transformers import models as encoders
+from diffusers_omni_quant.loading.applying import apply_plan
+from diffusers_omni_quant.loading.warming import start_warming
+from diffusers_omni_quant.planning.planner import plan_online
 
 ROWS = ("first-picture", "int8", "fp8", "placed", "saved", "q4", "dev", "disk")
 SHARD_BYTES, SIDE = 2**32, 1024
@@ -127,17 +134,17 @@ def load(folder: Path, spec: Any = None, gib: int | None = None) -> tuple[Any, f
 
 
 def load_and_draw(folder: Path, spec: Any, side: int) -> tuple[float, float]:
-    pipeline, loading = load(folder, spec)
-    start = time.perf_counter()
-    pipeline(prompt="a red circle on blue", num_inference_steps=4, height=side, width=side)
-    return loading, time.perf_counter() - start
+    with tempfile.TemporaryDirectory() as os.environ["TRITON_CACHE_DIR"]:
+        pipeline, loading = load(folder, spec)
+        start = time.perf_counter()
+        pipeline(prompt="a red circle on blue", num_inference_steps=4, height=side, width=side)
+        return loading, time.perf_counter() - start
 
 
 def warm_up() -> None:
     """Gets the libraries' own files off the disk, which the first row would otherwise pay for."""
-    with tempfile.TemporaryDirectory() as os.environ["TRITON_CACHE_DIR"]:
-        load(miniature.PATH, "int8")
-        load(miniature.PATH)[0](prompt="a red circle", num_inference_steps=1, height=64, width=64)
+    load(miniature.PATH, "int8")
+    load(miniature.PATH)[0](prompt="a red circle", num_inference_steps=1, height=64, width=64)
 
 
 def drop_from_page_cache(files: list[Path]) -> None:
@@ -182,20 +189,35 @@ def from_disk(disk: Path) -> None:
 
 
 def save_int8(model_class: Any, source: Path, target: Path) -> None:
-    with tempfile.TemporaryDirectory() as os.environ["TRITON_CACHE_DIR"]:
-        options = {"quantization_config": INT8Config(), "dtype": torch.bfloat16}
-        model_class.from_pretrained(source, **options).save_pretrained(target)
+    model_class.from_pretrained(source, quantization_config=INT8Config(), dtype=torch.bfloat16).save_pretrained(target)
+
+
+def compile_kernels(model: Any, config: Any) -> None:
+    """Those that a load of this model, which has no weights, would compile."""
+    blueprint = (encoders if isinstance(model, transformers.PreTrainedModel) else denoisers).blueprint_of(model)
+    apply_plan(blueprint, plan_online(config, blueprint, {}))
+    torch.nn.Module.to(model, torch.bfloat16)
+    fuse_blocks(model)
+    for future in start_warming(model, map(model.get_submodule, fused_blocks(model)), torch.device(DEVICE, 0)):
+        future.result()
 
 
 def write_files(rows: Collection[str], work: Path, disk: Path) -> None:
+    os.environ["TRITON_CACHE_DIR"], constants.HF_ASSETS_CACHE = str(work / "kernels"), str(work / "cache")
     folder, models = work / "klein", klein()
     shards = [functools.partial(write_shards, model, folder / name) for name, model in models.items()]
     in_children(*shards, functools.partial(write_small_parts, folder, Flux2KleinPipeline, models), warm_up)
-    tasks: list[Callable[[], Any]] = []
+    tasks: list[Callable[[], Any]] = [
+        lambda name=name, config=config: compile_kernels(klein()[name], config)
+        for name in models
+        for config in (INT8Config(), FP8Config())
+    ]
     if "saved" in rows:
         shutil.copytree(folder, work / "saved", ignore=shutil.ignore_patterns(*models))
         tasks += [functools.partial(save_int8, type(m), folder / n, work / "saved" / n) for n, m in models.items()]
     if "dev" in rows:
+        q4 = GGUFConfig(quant_type="Q4_K", compute="int8")
+        tasks += [lambda name=name: compile_kernels(random_models.empty(name), q4) for name in DEV.values()]
         tasks += [functools.partial(random_models.gguf_file, name, "Q4_K", work) for name in DEV.values()]
         tasks.append(
             lambda: write_small_parts(work / "dev", Flux2Pipeline, {n: random_models.empty(DEV[n]) for n in DEV})
@@ -207,7 +229,6 @@ def write_files(rows: Collection[str], work: Path, disk: Path) -> None:
 
 def measure(rows: Collection[str], work: Path, disk: Path) -> None:
     folder = work / "klein"
-    os.environ["TRITON_CACHE_DIR"], constants.HF_ASSETS_CACHE = str(work / "kernels"), str(work / "cache")
     ((baseline, drawing),) = in_children(lambda: load_and_draw(folder, None, SIDE))
     print(f"| BF16, to the GPU | {baseline:.1f} s | and {drawing:.1f} s for the first picture |", flush=True)
 
