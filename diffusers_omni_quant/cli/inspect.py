@@ -19,8 +19,8 @@ from ..common.tables import Table
 from ..hosts.models import is_modular
 from ..pipeline.index import saved_pipeline
 from ..pipeline.opening import check_sources, device_name
-from ..placement import Footprints, Home, Limits, assign_homes, host_bytes, take_limits
-from ..planning.spec import Spec
+from ..placement import Footprints, Home, Limits, assign_homes, host_bytes, machine_limits, take_limits
+from ..planning.spec import Spec, with_choices
 from ..reporting.preview import describe_file, foresee_pipeline
 from . import options as flags
 from .model import resolve_model, spec_with_files
@@ -78,10 +78,13 @@ def _lines_to_paste(options: Namespace, spec: Spec | None) -> str:
 
 def _show_plan(options: Namespace, spec: Spec | None) -> None:
     check_sources(options.model)
-    limits = take_limits(None if options.host_memory is None else {"cpu": options.host_memory})
-    limits = limits if options.gpu_memory is None else replace(limits, gpu=options.gpu_memory)
-    plan = foresee_pipeline(options.model, spec, limits=limits)
-    code = _lines_to_paste(options, spec)
+    host = None if options.host_memory is None else {"cpu": options.host_memory}
+    limits, machine = (
+        each if options.gpu_memory is None else replace(each, gpu=options.gpu_memory)
+        for each in (take_limits(host), machine_limits(host))
+    )
+    plan = foresee_pipeline(options.model, spec, limits=limits, machine=machine)
+    code = _lines_to_paste(options, with_choices(spec, plan.choices) if plan.choices else spec)
     data: dict[str, Any] = plan.report.to_dict() | {"gpu": None, "placement": None, "code": code}
     largest = max(component["bytes"] for component in data["components"].values())
     verdict = "There is no CUDA GPU here. Plan for one with --gpu-memory."

@@ -76,11 +76,18 @@ class Load:
             self.cached = CachedModel(blueprint, self.config)
 
     @property
+    def size(self) -> int:
+        """The bytes of the loaded model."""
+        with self.blueprint.tied() as model:
+            return sum(tensor.nbytes for tensor in set(model.state_dict(keep_vars=True).values()))
+
+    @property
     def can_stream_from_cache(self) -> bool:
         return self.quantizes and self.config.cache is not False
 
     def stream_from_cache(self) -> None:
         """Lets placement count on reading the packed weights from their entry as they run."""
+        self.config.cache = True
         self.cached = self.cached or CachedModel(self.blueprint, self.config)
         for layer in packed_layers(self.blueprint.model).values():
             layer.origin = Extent("", 0, None)

@@ -14,6 +14,7 @@ from ..weights.checkpoints.files import open_gguf, open_published, open_safetens
 from ..weights.checkpoints.identifying import main_part
 from ..weights.checkpoints.published import has_scales, model_in
 from ..weights.checkpoints.stored import Checkpoint
+from ..weights.sources.substitutes import PUBLISHED_FILES
 
 _HUB_OPTIONS = ("token", "cache_dir", "local_files_only", "force_download")
 
@@ -103,6 +104,17 @@ class Weights:
                 return None
             self.checkpoint = open_published(self._own.files())
         return self.checkpoint if self._named is not None or has_scales(self.checkpoint.tensors) else None
+
+    def download_size(self) -> int:
+        """What is still to be downloaded of the model's own checkpoint."""
+        try:
+            return self._own.store.missing_bytes([file.path for file in self._own.files()])
+        except FileNotFoundError:
+            return 0
+
+    def substitute(self) -> str | None:
+        """A published file that could stand for that checkpoint."""
+        return PUBLISHED_FILES.get(str(self._location).lower(), {}).get(self._kwargs.get("subfolder") or "")
 
     def tensor_names(self) -> Collection[str]:
         """Those of the model's own checkpoint, as far as they show without a download."""

@@ -20,6 +20,7 @@ from ..hosts.building import requesting
 from ..hosts.models import models_of
 from ..hosts.wrapping import wrap
 from ..loading.opening import hub_arguments
+from ..loading.progress import shared_progress
 from ..placement import Placement, Settings, is_movable
 from ..planning.configs import BaseConfig
 from ..planning.patterns import suggest
@@ -53,9 +54,13 @@ def _load_model(plan: PipelinePlan, name: str, placement: Placement | None) -> A
 
 def _load_models(plan: PipelinePlan, is_placed: bool) -> tuple[dict[str, Any], Placement | None]:
     """Those that are quantized, or all of them if each is to be placed as it loads."""
-    placement = Placement(plan.footprints(), plan.placement, plan.limits) if is_placed and plan.limits.card else None
+    placement = None
+    if is_placed and plan.limits.card:
+        placement = Placement(plan.footprints_within(plan.limits), plan.placement, plan.limits)
     names = plan.quantized if placement is None else plan.saved
-    return {name: _load_model(plan, name, placement) for name in names}, placement
+    with shared_progress("Loading weights", sum(each.load.size for each in plan.quantized.values() if each.load)):
+        loaded = {name: _load_model(plan, name, placement) for name in plan.quantized}
+    return loaded | {name: _load_model(plan, name, placement) for name in names if name not in loaded}, placement
 
 
 def _from_pretrained(original: Callable[..., Any], cls: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import logging
 import warnings
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
-from ..common.errors import printable
+from ..common.errors import InputError, printable
 from ..families import unwrapped
 from ..hosts.converting import check_convertible, job_of, loaded_blueprint
 from ..hosts.diffusers import models as diffusers_models
@@ -23,18 +24,31 @@ from ..loading.applying import apply_plan
 from ..loading.load import Load
 from ..loading.opening import Weights, hub_options, open_file
 from ..loading.saved import restore_plan
-from ..placement import Footprint, Limits, Settings, footprint_of, is_denoiser, is_movable, limits_for
+from ..placement import (
+    Footprint,
+    Limits,
+    Settings,
+    assign_homes,
+    footprint_of,
+    is_denoiser,
+    is_movable,
+    limits_for,
+    machine_limits,
+)
 from ..planning.absences import trimmed
 from ..planning.blueprint import Blueprint
 from ..planning.configs import CONFIGS, AsStoredConfig, AutoConfig, BaseConfig, GGUFConfig
 from ..planning.plan import Plan
 from ..planning.planner import NothingToQuantizeError, check_config, plan_online
 from ..planning.spec import for_file, is_ours
+from ..weights import cache
 from ..weights.checkpoints.identifying import components_in
 from ..weights.sources import locate
 from .assigning import assign, is_default, named_and_default, share_out_patterns
-from .automatic import choose
+from .automatic import choose, download_note
 from .index import Index, Saved
+
+logger = logging.getLogger(__name__)
 
 _LARGE_COMPONENT = 2**30
 
@@ -63,6 +77,7 @@ class PipelinePlan:
         wanted: The components to load or to change. The default is all.
         limits: In place of the memory that this machine has within `placement`.
         check: Refuses a loaded model, given its name, itself and its config.
+        machine: The memory that "auto" chooses for. The default is `limits`, or else all that this machine has.
     """
 
     def __init__(
@@ -73,8 +88,10 @@ class PipelinePlan:
         placement: Settings | None = None,
         limits: Limits | None = None,
         check: Callable[[str, Any, BaseConfig], None] = check_convertible,
+        machine: Limits | None = None,
     ) -> None:
         self.index, self.settings, self.placement, self._limits = index, settings, placement or Settings(), limits
+        self._machine = machine or limits
         self.wanted = [name for name in index.sources if wanted is None or name in wanted]
         self.loaded = {name: model for name, model in index.sources.items() if isinstance(model, nn.Module)}
         self.saved = {name: each for name in self.wanted if isinstance(each := index.sources[name], Saved)}
@@ -84,6 +101,8 @@ class PipelinePlan:
         self.quantized: dict[str, Component] = {}
         self.skipped: dict[str, str] = {}
         """The components that a default covers but that have nothing to quantize, each with the reason."""
+        self.choices: dict[str, BaseConfig] = {}
+        """What "auto" has come to."""
         self._as_saved = functools.cache(functools.partial(_as_saved, self.saved))
         for name in self.requests.keys() & self.loaded.keys():
             check(name, self.loaded[name], self.requests[name])
@@ -105,7 +124,7 @@ class PipelinePlan:
         for name in sorted(self.requests, key=autos.__contains__):
             if name == next(iter(autos), None):  # The sizes of the others are known by now.
                 others = {each: self.foresee(each)[0].model for each in self.saved if each not in autos} | self.loaded
-                configs |= choose(autos, {n: model for n, model in others.items() if n not in autos}, self.limits)  # type: ignore[arg-type]
+                configs |= self._choose(autos, {n: model for n, model in others.items() if n not in autos}, built)
             try:
                 self.quantized[name] = self._component(configs[name], *built[name])
             except NothingToQuantizeError as error:
@@ -131,6 +150,15 @@ class PipelinePlan:
                     elif own.source is None:
                         own.weights, implied[other] = config.source, own
         return implied
+
+    def _choose(
+        self, autos: Mapping[str, Any], others: Mapping[str, nn.Module], built: Mapping[str, Any]
+    ) -> dict[str, BaseConfig]:
+        machine = self._machine or machine_limits(self.placement.max_memory)
+        self.choices, summary = choose(autos, others, machine, self.index.pipeline)
+        files = {name: built[name][1] for name, config in self.choices.items() if config.source is None}
+        logger.warning(summary + download_note({name: each for name, each in files.items() if each is not None}))
+        return self.choices
 
     def _is_decided(self, name: str) -> bool:
         return not isinstance(self.requests[name], AutoConfig) or job_of(self.loaded.get(name)) is not None
@@ -158,6 +186,26 @@ class PipelinePlan:
             with self.foresee(name)[0].tied() as model:
                 footprints[name] = footprint_of(name, model, will_be_mapped=name not in self.quantized)
         return footprints | {name: footprint_of(name, each) for name, each in self.loaded.items() if is_movable(each)}
+
+    def footprints_within(self, limits: Limits) -> dict[str, Footprint]:
+        """If memory cannot hold what is quantized at load, components stream from the cache, the largest first."""
+        loads = [each.load for each in self.quantized.values() if each.load and each.load.can_stream_from_cache]
+        cached = 0
+        for load in sorted(loads, key=lambda each: -each.size):
+            try:
+                assign_homes(
+                    footprints := self.footprints(), limits.gpu, limits.host, bool(self.placement.offload_folder)
+                )
+                return footprints
+            except InputError:
+                cached += load.size
+            try:
+                cache.to_drop_for(cached)
+            except OSError as error:
+                logger.warning(printable(f"{load.blueprint.name} cannot stream from the cache: {error}"))
+                break
+            load.stream_from_cache()
+        return self.footprints()
 
     def explain_dense(self, models: Mapping[str, Any]) -> None:
         """Tell of each component that stays dense where the user may expect otherwise, now and in `report()`."""

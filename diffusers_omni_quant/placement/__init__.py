@@ -20,7 +20,7 @@ from .joining import (
     streamed_bytes,
 )
 from .leaving import moved_by_user, park, unplace
-from .limits import Limits, MaxMemory, Settings, take_limits
+from .limits import Limits, MaxMemory, Settings, machine_limits, take_limits
 from .loading import Landing
 from .members import check_files, is_placed
 from .roles import is_denoiser
@@ -51,6 +51,7 @@ __all__ = [
     "is_placed",
     "leave_room",
     "limits_for",
+    "machine_limits",
     "moved_by_user",
     "note_of",
     "park",

@@ -19,6 +19,7 @@ from .scheduler import scheduler_of
 
 MaxMemory = Mapping[int | str, int | str]
 
+_USABLE_SHARE = 0.75  # Of the machine's memory, for weights.
 _UNIFIED_HOST_SHARE = 16  # Weights that stream from a file keep their scales and norms in memory.
 
 
@@ -86,6 +87,19 @@ def take_limits(max_memory: MaxMemory | None, held: Iterable[torch.Tensor] = ())
     gpu = shared - min(shared // _UNIFIED_HOST_SHARE, shared if host is None else host)
     gpu = gpu if index is None else min(gpu, gpus[index])
     return Limits(card, gpu, shared - gpu if host is None else min(host, shared - gpu))
+
+
+def machine_limits(max_memory: MaxMemory | None) -> Limits:
+    """What is given, or else what the machine has, whatever is in use now."""
+    gpus, host = parse_limits(max_memory)
+    index, usable = max(gpus, key=gpus.__getitem__, default=None), int(_USABLE_SHARE * system.total_memory())
+    if (card := cards.find_card(index)) is None:
+        return Limits(None, 0, usable if host is None else host)
+    whole = usable if card.is_unified else card.total - system.driver_margin()
+    gpu = whole if index is None else min(whole, gpus[index])
+    if card.is_unified:
+        return Limits(card, gpu, whole - gpu if host is None else min(host, whole - gpu))
+    return Limits(card, gpu, usable if host is None else host)
 
 
 def tensors_of(models: Iterable[nn.Module]) -> list[torch.Tensor]:

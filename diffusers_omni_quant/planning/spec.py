@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import inspect
 import os
 from collections.abc import Mapping
 from typing import Any, TypeAlias
@@ -129,6 +130,20 @@ def with_files(spec: str | Mapping[str, Any] | None, files: Mapping[str, str]) -
         settings = dict(given) if isinstance(given, Mapping) else {"method": given or "none"}
         entries[name] = reference if isinstance(config, AutoConfig) else settings | {"weights": reference}
     return entries
+
+
+def with_choices(spec: str | Mapping[str, Any] | None, choices: Mapping[str, BaseConfig]) -> dict[str, Any]:
+    """As plain data, the spec in which those configs stand in place of "auto"."""
+    entries = with_files(spec, {})
+    kept = {name: given for name, given in entries.items() if not isinstance(component_config(given), AutoConfig)}
+    return kept | {name: _as_data(config) for name, config in choices.items()}
+
+
+def _as_data(config: BaseConfig) -> str | dict[str, Any]:
+    defaults = {name: each.default for name, each in inspect.signature(type(config)).parameters.items()}
+    given = {name: value for name in defaults if (value := getattr(config, name)) not in (defaults[name], [], {})}
+    method = config.quant_method.value.removeprefix("omni_")
+    return {"method": method, **given} if given else method
 
 
 def _parsed(spec: Any) -> Any:

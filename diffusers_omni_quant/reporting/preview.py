@@ -16,8 +16,8 @@ from ..hosts.diffusers.single_file import base_repositories, model_name
 from ..loading.opening import open_file
 from ..pipeline.index import saved_index
 from ..pipeline.plan import PipelinePlan
-from ..placement import Footprint, Limits, streamed_in, typical_turns
-from ..planning.configs import GGUF_SUFFIX, suffix_of
+from ..placement import Footprints, Limits, streamed_in, typical_turns
+from ..planning.configs import GGUF_SUFFIX, BaseConfig, suffix_of
 from ..planning.spec import as_config
 from ..weights import sources
 from ..weights.checkpoints.stored import PLAIN_TYPES, Stored
@@ -52,15 +52,21 @@ def describe_file(reference: str | os.PathLike[str]) -> dict[str, Any]:
 @dataclass
 class Preview:
     report: Report
-    footprints: dict[str, Footprint]
+    footprints: Footprints
+    choices: dict[str, BaseConfig]
+    """What "auto" has come to."""
 
 
 def foresee_pipeline(
-    model: str | os.PathLike[str], spec: Any = None, dtype: torch.dtype = torch.bfloat16, limits: Limits | None = None
+    model: str | os.PathLike[str],
+    spec: Any = None,
+    dtype: torch.dtype = torch.bfloat16,
+    limits: Limits | None = None,
+    machine: Limits | None = None,
 ) -> Preview:
     """With `limits` that allow a GPU, the report shows what `device_map="auto"` would stream in a typical call."""
-    plan, reports = PipelinePlan(saved_index(model, dtype), as_config(spec), limits=limits), {}
-    footprints = plan.footprints()
+    plan, reports = PipelinePlan(saved_index(model, dtype), as_config(spec), limits=limits, machine=machine), {}
+    footprints = plan.footprints_within(limits) if limits and limits.gpu else plan.footprints()
     turns = typical_turns(footprints, limits.gpu) if limits and limits.gpu else None
     for name in plan.saved:
         blueprint, config = plan.foresee(name)
@@ -71,7 +77,9 @@ def foresee_pipeline(
         note = f"it has nothing to quantize: {plan.skipped[name]}" if name in plan.skipped else ""
         streamed = min(streamed_in(turns, footprints, name), described.bytes) if turns else 0
         reports[name] = replace(described, note=note, streamed_bytes=streamed)
-    return Preview(Report(reports), footprints)
+    return Preview(
+        Report(reports), footprints, {name: each for name, each in plan.choices.items() if name in plan.quantized}
+    )
 
 
 def preview(model: str | os.PathLike[str], spec: Any = None, dtype: torch.dtype = torch.bfloat16) -> Report:

@@ -3,7 +3,6 @@
 import copy
 import gc
 import json
-import logging
 
 import diffusers
 import psutil
@@ -12,7 +11,7 @@ import torch
 
 from diffusers_omni_quant import GGUFConfig, export_gguf, fit, miniature, pipeline_config, report
 from diffusers_omni_quant.hosts.models import models_of
-from diffusers_omni_quant.placement import Home, Limits, assign_homes, take_limits
+from diffusers_omni_quant.placement import Home, assign_homes, take_limits
 from diffusers_omni_quant.placement.limits import tensors_of
 from diffusers_omni_quant.placement.members import member_of
 from diffusers_omni_quant.reporting.preview import foresee_pipeline
@@ -307,21 +306,6 @@ def test_a_preview_agrees_with_the_load(spec):
         parts = member_of(getattr(pipeline, name)).parts.values()
         foreseen = [(part.size, homes[part] is Home.GPU) for part in footprint.parts]
         assert foreseen == [(part.size, part.copy is None) for part in parts]
-
-
-def test_auto_steps_down_until_the_machine_holds_it(caplog):
-    def formats(host):
-        plan = foresee_pipeline(miniature.PATH, "auto", torch.float32, limits=Limits(None, 0, host)).report
-        assert plan.to_dict()["bytes"] <= host * 1.01
-        return plan.to_dict()["bytes"], {layer.format for layer in plan.components["transformer"].layers}
-
-    size, kinds = formats(2**30)
-    assert "INT8" in kinds and "INT8" not in formats(size * 9 // 10)[1]
-    caplog.clear()
-    with caplog.at_level(logging.WARNING):
-        assert draw(load("auto", device_map="auto")).isfinite().all()
-    (line,) = [each for each in caplog.messages if '"auto"' in each]
-    assert "transformer: INT8" in line
 
 
 @pytest.mark.parametrize(("limits", "cause"), [("8GiB", "dict"), ({"gpu": 1}, "'gpu'"), ({0: "8 gigs"}, "8 gigs")])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -57,6 +58,9 @@ class Folder:
     def fetch(self, name: str) -> Path:
         return self.root / name
 
+    def missing_bytes(self, names: Sequence[str]) -> int:
+        return 0
+
     def open(self, name: str) -> BinaryIO:
         return (self.root / name).open("rb")
 
@@ -106,6 +110,23 @@ class Repository:
             raise InputError(f"force_download cannot apply to {self.locate(name)}: {self.why_offline}.")
         remote = hub.HfFileSystem(token=self.options.token, skip_instance_cache=True)
         return cast(BinaryIO, remote.open(self.locate(name), revision=revision, cache_type="none"))
+
+    def missing_bytes(self, names: Sequence[str]) -> int:
+        """What fetching these files would download, or 0 if the Hub does not say."""
+        revision = self._commit or self.revision
+        cached = (hub.try_to_load_from_cache(self.repo_id, name, self.cache_dir, revision) for name in names)
+        missing = [
+            name
+            for name, path in zip(names, cached, strict=True)
+            if self.options.force_download or not isinstance(path, str)
+        ]
+        if self.why_offline or not missing:
+            return 0
+        try:
+            found = hub.get_paths_info(self.repo_id, missing, revision=revision, token=self.options.token)
+        except Exception:  # As in `_list`. The download will report it.
+            return 0
+        return sum(getattr(each, "size", 0) for each in found)
 
     def _list(self) -> list[str]:
         if self.why_offline:
