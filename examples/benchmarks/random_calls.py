@@ -1,7 +1,7 @@
 """Random arguments for one forward pass of each benchmarked model, as its pipeline would give them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -108,6 +108,62 @@ def ltx2(config: Any, sizes: Sizes) -> Call:
     }
 
 
+def latent_picture(channels: int, text_width: int, sizes: Sizes) -> Call:
+    return sizes.basic(1, text_width) | {"hidden_states": sizes.normal(channels, 2 * sizes.grid, 2 * sizes.grid)}
+
+
+def ideogram4(config: Any, sizes: Sizes) -> Call:
+    from diffusers.models.transformers.transformer_ideogram4 import LLM_TOKEN_INDICATOR, OUTPUT_IMAGE_INDICATOR
+
+    count = sizes.text + sizes.grid**2
+    tokens = torch.arange(count, device=sizes.device).expand(sizes.batch, -1)
+    return {
+        "hidden_states": sizes.normal(count, config.in_channels),
+        "encoder_hidden_states": sizes.normal(count, config.llm_features_dim),
+        "timestep": sizes.time(),
+        "position_ids": sizes.integers(64, sizes.batch, count, 3),
+        "segment_ids": tokens * 0,
+        "indicator": torch.where(tokens < sizes.text, LLM_TOKEN_INDICATOR, OUTPUT_IMAGE_INDICATOR),
+    }
+
+
+def cosmos(config: Any, sizes: Sizes) -> Call:
+    call = latent_picture(config.in_channels, config.text_embed_dim, sizes)
+    picture = call["hidden_states"][:, :, None]
+    return call | {"hidden_states": picture, "padding_mask": torch.zeros_like(picture[:1, 0])}
+
+
+def unet(config: Any, sizes: Sizes) -> Call:
+    """Its pipeline guides in one batch, with prompts of 77 tokens."""
+    call = latent_picture(
+        config.in_channels, config.cross_attention_dim, replace(sizes, batch=2 * sizes.batch, text=77)
+    )
+    return {"sample": call.pop("hidden_states"), **call}
+
+
+def sd3(config: Any, sizes: Sizes) -> Call:
+    call = latent_picture(config.in_channels, config.joint_attention_dim, sizes)
+    return call | {"pooled_projections": sizes.normal(config.pooled_projection_dim)}
+
+
+def cogview4(config: Any, sizes: Sizes) -> Call:
+    call = latent_picture(config.in_channels, config.text_embed_dim, sizes)
+    return call | dict.fromkeys(("original_size", "target_size", "crop_coords"), sizes.normal(2))
+
+
+def lumina2(config: Any, sizes: Sizes) -> Call:
+    mask = torch.ones(sizes.batch, sizes.text, dtype=torch.bool, device=sizes.device)
+    return latent_picture(config.in_channels, config.cap_feat_dim, sizes) | {"encoder_attention_mask": mask}
+
+
+def pixart(config: Any, sizes: Sizes) -> Call:
+    return latent_picture(config.in_channels, config.caption_channels, sizes)
+
+
+def auraflow(config: Any, sizes: Sizes) -> Call:
+    return latent_picture(config.in_channels, config.joint_attention_dim, sizes)
+
+
 # By the start of the model's class name. The first match counts.
 MAKERS: dict[str, Callable[[Any, Sizes], Call]] = {
     "Mistral": mistral,
@@ -120,6 +176,14 @@ MAKERS: dict[str, Callable[[Any, Sizes], Call]] = {
     "Wan": wan,
     "MiniMaxH3": minimax_h3,
     "LTX2": ltx2,
+    "Ideogram4": ideogram4,
+    "Cosmos": cosmos,
+    "UNet2D": unet,
+    "SD3": sd3,
+    "CogView4": cogview4,
+    "Lumina2": lumina2,
+    "PixArt": pixart,
+    "AuraFlow": auraflow,
 }
 
 

@@ -52,6 +52,20 @@ def vae() -> torch.nn.Module:
     return diffusers.AutoencoderKLFlux2()
 
 
+def sdxl(layers: tuple[int, ...] = (1, 2, 10), width: int = 320) -> torch.nn.Module:
+    return diffusers.UNet2DConditionModel(
+        block_out_channels=(width, 2 * width, 4 * width),
+        down_block_types=("DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"),
+        up_block_types=("CrossAttnUpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D"),
+        transformer_layers_per_block=layers,
+        attention_head_dim=tuple(max(width * factor // 64, 1) for factor in (1, 2, 4)),
+        cross_attention_dim=2048,
+        use_linear_projection=True,
+    )
+
+
+SD35 = {"num_layers": 38, "num_attention_heads": 38, "caption_projection_dim": 2432, "qk_norm": "rms_norm"}
+
 MODELS: dict[str, Callable[[], torch.nn.Module]] = {
     "dev": flux2(8, 48),
     "dev-quarter": flux2(2, 12),
@@ -63,6 +77,15 @@ MODELS: dict[str, Callable[[], torch.nn.Module]] = {
     "flux3": newer("Flux3Transformer2DModel"),
     "qwen-image-2.1": newer("QwenImage21Transformer2DModel"),
     "krea2": newer("Krea2Transformer2DModel"),
+    # These have no fused blocks.
+    "ideogram4": newer("Ideogram4Transformer2DModel"),
+    "anima": newer("CosmosTransformer3DModel", num_attention_heads=16, extra_pos_embed_type=None),
+    "sdxl": sdxl,
+    "sd3.5": newer("SD3Transformer2DModel", **SD35),
+    "cogview4": newer("CogView4Transformer2DModel", num_layers=28, num_attention_heads=32, attention_head_dim=128),
+    "lumina2": newer("Lumina2Transformer2DModel", cap_feat_dim=2304, axes_lens=(1024, 512, 512)),
+    "pixart": newer("PixArtTransformer2DModel", caption_channels=4096, use_additional_conditions=False),
+    "auraflow": newer("AuraFlowTransformer2DModel", pos_embed_max_size=9216),
     # These have their real widths and fewer blocks.
     "wan": newer("WanTransformer3DModel", num_layers=8),
     "minimax-h3": newer("MiniMaxH3Transformer3DModel", num_layers=8),
@@ -94,6 +117,14 @@ def random_values(key: str, shape: torch.Size) -> torch.Tensor:
     if len(shape) > 1:
         return values.mul_(0.6 * shape[-1] ** -0.5)
     return values.mul_(0.02).add_(0 if key.endswith("bias") else 1)
+
+
+def filled(model: torch.nn.Module) -> torch.nn.Module:
+    """An empty model with random BF16 weights, made on the GPU. It needs no file."""
+    torch.manual_seed(0)
+    values = {key: random_values(key, tensor.shape) for key, tensor in model.named_parameters()}
+    model.load_state_dict(values, strict=False, assign=True)
+    return model.to(DEVICE).eval()
 
 
 def checkpoint(name: str, folder: Path) -> Path:
