@@ -81,6 +81,7 @@ def fast_paths(monkeypatch):
     """Without a GPU, run fused blocks and 8-bit products all the same, on the kernels' torch references."""
     if not torch.cuda.is_available():
         monkeypatch.setattr("diffusers_omni_quant.fusion.guard.device_obstacle", lambda device: None)
+        monkeypatch.setattr("diffusers_omni_quant.fusion.vae.kernel_obstacle", lambda device: None)
         monkeypatch.setattr("diffusers_omni_quant.fusion.attention.kernel_obstacle", lambda device: None)
         monkeypatch.setattr("diffusers_omni_quant.kernels.fp8_gemm.fp8_obstacle", lambda device: None)
         monkeypatch.setattr("diffusers_omni_quant.kernels.int8_gemm.int8_obstacle", lambda device: None)

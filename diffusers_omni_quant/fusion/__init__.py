@@ -1,40 +1,63 @@
-"""Faster forwards for the blocks of some families, one file per family, built from `kernels`."""
+"""Faster forwards for blocks: one file per family, built from `kernels`, and `torch.compile` for all others."""
 
 from __future__ import annotations
 
+from diffusers import ModelMixin
 from torch import nn
 
-from ..common.forwards import class_forward, replace_forward
 from ..layers import PackedWeight
 from . import decoder, flux1, flux2, flux3, krea2, ltx2, minimax_h3, qwen_image, qwen_image21, wan, z_image
 from .attention import ask_for_int8
+from .blocks import repeated_blocks, worth_compiling
+from .compiled import CompiledForward, StockForward
+from .forward import ATTRIBUTE, BlockForward
 from .guard import FusedForward
+from .vae import fuse_vae
 
 _FAMILIES = (decoder, flux1, flux2, flux3, krea2, ltx2, minimax_h3, qwen_image, qwen_image21, wan, z_image)
 FUSIONS = {fusion.block: fusion for family in _FAMILIES for fusion in family.FUSIONS}
 
-_ATTRIBUTE = "_fused_forward"  # Hooks wrap `forward` itself, and hide what it was.
-
 
 def fuse_blocks(model: nn.Module, attention: str | None = None) -> None:
-    """Hooks that a block has, such as a step cache's, go on to wrap its fused forward."""
     unfuse_blocks(model)
+    fuse_vae(model)
     for block in model.modules():
         if type(block).__name__ in FUSIONS and any(isinstance(module, PackedWeight) for module in block.modules()):
-            fused = block.__dict__[_ATTRIBUTE] = FusedForward(block, FUSIONS[type(block).__name__])
-            if not replace_forward(block, class_forward(block), fused):
-                fused.fixed_obstacle = "the block's forward was replaced"
+            FusedForward(block, FUSIONS[type(block).__name__]).install()
             if attention is not None:
                 ask_for_int8(block)
+    has_fused_blocks = bool(block_forwards(model))
+    for blocks in repeated_blocks(model):
+        # An encoder runs once for a request, and would take hundreds of requests to earn back a compile.
+        to_compile = worth_compiling(blocks, model) if isinstance(model, ModelMixin) else []
+        for block in blocks:
+            if block in to_compile and not block_forwards(block):
+                CompiledForward(block, attention is not None).install()
+            elif not has_fused_blocks:
+                StockForward(block).install()
+    for forward in block_forwards(model).values():
+        forward.may_replay = attention != "sparse"  # Its kernels depend on the step.
+
+
+def block_forwards(model: nn.Module) -> dict[str, BlockForward]:
+    return {name: vars(block)[ATTRIBUTE] for name, block in model.named_modules() if ATTRIBUTE in vars(block)}
 
 
 def fused_blocks(model: nn.Module) -> dict[str, FusedForward]:
-    return {name: block.__dict__[_ATTRIBUTE] for name, block in model.named_modules() if _ATTRIBUTE in block.__dict__}
+    return {name: forward for name, forward in block_forwards(model).items() if isinstance(forward, FusedForward)}
+
+
+def serves_attention(model: nn.Module) -> bool:
+    """Whether any block can take another attention than its own."""
+    return any(isinstance(forward, FusedForward | CompiledForward) for forward in block_forwards(model).values())
 
 
 def unfuse_blocks(model: nn.Module) -> None:
-    for fused in fused_blocks(model).values():
-        block = fused.owner.module
-        fused.fixed_obstacle = "unfused"  # A wrapper of the user's may still hold it.
-        replace_forward(block, fused, class_forward(block))
-        del block.__dict__[_ATTRIBUTE]
+    for forward in block_forwards(model).values():
+        forward.remove()
+
+
+def drop_graphs(model: nn.Module) -> None:
+    """A graph of weights that have moved is never replayed, but would hold its memory."""
+    for forward in block_forwards(model).values():
+        forward.replays.clear()

@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import functools
-import inspect
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules import module as module_internals
 
 from ..common.private import private
 from ..kernels.activate import activate
@@ -19,14 +16,14 @@ from ..kernels.norm import norm_modulate
 from ..kernels.residual import gated_residual
 from ..kernels.rope import norm_rope
 from ..kernels.row_rope import row_rope
-from ..layers.backlink import Backlink
 from ..layers.joined import JOINS, JoinedLinear
 from .agreement import agree, kind_of, with_copied_caches
 from .attention import dispatch_attention_fn
 from .fingerprint import fingerprint
+from .forward import BlockForward, warn_once
 from .projection import is_hooked, projection_obstacle
 
-Layout = tuple[tuple[str, type, "Layout"], ...]
+Structure = tuple[tuple[str, type, "Structure"], ...]
 # Gradients are off in a fused forward, and tracking its views would take a tenth of a small block's time on the host.
 _WITHOUT_VIEW_TRACKING = private(torch._C, "_AutoDispatchBelowADInplaceOrView", "quick views in fused blocks")
 
@@ -44,18 +41,18 @@ class Fusion:
     processors: tuple[str, ...] = ()
 
 
-def _layout(module: nn.Module) -> Layout:
+def _structure(module: nn.Module) -> Structure:
     return tuple(
-        (name, nn.Linear, ()) if isinstance(child, nn.Linear) else (name, type(child), _layout(child))
+        (name, nn.Linear, ()) if isinstance(child, nn.Linear) else (name, type(child), _structure(child))
         for name, child in module.named_children()
     )
 
 
-def _layout_obstacle(
-    parent: nn.Module, layout: Layout, processors: tuple[str, ...], device: torch.device
+def _structure_obstacle(
+    parent: nn.Module, structure: Structure, processors: tuple[str, ...], device: torch.device
 ) -> str | None:
     """The fused forward calls none of the inner modules, so each must still be what it was at load."""
-    for name, kind, inner in layout:
+    for name, kind, inner in structure:
         module = parent._modules.get(name)
         if module is None or (kind is not nn.Linear and type(module) is not kind):
             return f"{name} was replaced"
@@ -66,7 +63,7 @@ def _layout_obstacle(
         elif kind is nn.Dropout and module.training and module.p:
             obstacle = "dropout is on"
         else:
-            obstacle = _attention_obstacle(module, processors) or _layout_obstacle(module, inner, processors, device)
+            obstacle = _attention_obstacle(module, processors) or _structure_obstacle(module, inner, processors, device)
         if obstacle:
             return obstacle
     return None
@@ -94,13 +91,13 @@ def device_obstacle(device: torch.device) -> str | None:
     return next(filter(None, obstacles), None)
 
 
-class FusedForward:
-    """Set as a block's `forward`. The class stays the host's, since caches and compilation look blocks up by it."""
+class FusedForward(BlockForward):
+    axes: tuple[int, ...] = (3,)
+    """How many the input may have."""
 
     def __init__(self, block: nn.Module, fusion: Fusion) -> None:
-        self.owner, self.fusion, self.layout = Backlink(block), fusion, _layout(block)
-        self.__signature__ = inspect.signature(block.forward)
-        self.last_call_obstacle: str | None = None
+        super().__init__(block)
+        self.fusion, self.structure = fusion, _structure(block)
         is_unserved = fusion.processors and dispatch_attention_fn is None
         self.fixed_obstacle = "this diffusers has no attention dispatcher" if is_unserved else None
         # The kinds of arguments on which it has agreed with the stock forward. None if that is one that it knows.
@@ -108,26 +105,21 @@ class FusedForward:
         self.agreed: set[tuple[Any, ...]] | None = None if is_known else set()
 
     def obstacle(self, device: torch.device) -> str | None:
-        """Why the stock forward runs whatever the arguments are."""
-        if module_internals._global_forward_hooks or module_internals._global_forward_pre_hooks:
-            return "global module hooks"
         return (
-            self.fixed_obstacle
-            or _layout_obstacle(self.owner.module, self.layout, self.fusion.processors, device)
+            super().obstacle(device)
+            or _structure_obstacle(self.owner.module, self.structure, self.fusion.processors, device)
             or device_obstacle(device)
         )
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        block = self.owner.module
-        x = args[0] if args else kwargs["hidden_states"] if "hidden_states" in kwargs else kwargs["x"]
-        if self.obstacle(x.device):
-            return type(block).forward(block, *args, **kwargs)
-        result = _call_obstacle(x) or (
-            self._fused(args, kwargs) if self.agreed is None else self._on_trial(args, kwargs)
-        )
-        if not torch.compiler.is_compiling():
-            self.last_call_obstacle = result if isinstance(result, str) else None
-        return type(block).forward(block, *args, **kwargs) if isinstance(result, str) else result
+    def _traced(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self._guarded(args, kwargs)
+
+    def _attempt(self, x: torch.Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if torch.is_autocast_enabled(x.device.type):
+            return "autocast is on"
+        if x.ndim not in self.axes or x.dtype == torch.float64 or x.numel() == 0:
+            return "the input is empty, is float64 or has other axes"
+        return self._fused(args, kwargs) if self.agreed is None else self._on_trial(args, kwargs)
 
     def _fused(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if _WITHOUT_VIEW_TRACKING is None or torch.compiler.is_compiling():
@@ -159,20 +151,5 @@ class FusedForward:
 
 @torch.compiler.assume_constant_result
 def _unfused(reason: str) -> str:
-    _warn_once(f"Running unfused, and slower: {reason}. Upgrade diffusers_omni_quant.")
+    warn_once(f"Running unfused, and slower: {reason}. Upgrade diffusers_omni_quant.")
     return reason
-
-
-@functools.cache
-def _warn_once(message: str) -> None:
-    warnings.warn(message, stacklevel=2)
-
-
-def _call_obstacle(x: torch.Tensor) -> str | None:
-    if torch.is_grad_enabled():
-        return "gradients are enabled"
-    if torch.is_autocast_enabled(x.device.type):
-        return "autocast is on"
-    if x.ndim != 3 or x.dtype == torch.float64 or x.numel() == 0:
-        return "the input is empty, float64 or not [batch, tokens, width]"
-    return None

@@ -1,4 +1,4 @@
-"""Methods of the hosts that read a model's parameters as if they were dense."""
+"""Methods of the hosts that read a model's parameters as if they were dense, or move them."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Any
 from diffusers.configuration_utils import FrozenDict
 from torch import nn
 
+from ..fusion import drop_graphs
 from ..layers import packed_layers
 from ..layers.base import dense_state_dicts
 
@@ -22,6 +23,12 @@ def num_parameters(
         is_left_out = exclude_embeddings and isinstance(layer, nn.Embedding)
         count += (0 if is_left_out else layer.weight.numel()) - layer.qweight.numel()
     return count
+
+
+def without_graphs(original: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """For `.to()` and its kin, which offloading calls to make room."""
+    drop_graphs(model)
+    return original(model, *args, **kwargs)
 
 
 def from_model(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -47,6 +47,7 @@ def install() -> None:
     flux_lora.install()
     for owner in (diffusers.ModelMixin, transformers.PreTrainedModel):
         wrap(owner, "num_parameters", calls.num_parameters)
+        wrap(owner, "_apply", calls.without_graphs)
     for name in (name for name in dir(diffusers) if re.search("ControlNet.*(Model|Adapter)|UNetMotionModel", name)):
         for method in vars(getattr(diffusers, name)).keys() & {"from_transformer", "from_unet", "from_unet2d"}:
             wrap(getattr(diffusers, name), method, calls.from_model)

@@ -13,7 +13,7 @@ from torch import nn
 from ..common.errors import InputError
 from ..common.forwards import class_forward, replace_forward
 from ..common.strict_json import parse_json
-from ..fusion import fuse_blocks, fused_blocks, unfuse_blocks
+from ..fusion import fuse_blocks, serves_attention, unfuse_blocks
 from ..layers import PackedWeight, QuantizedLinear, packed_layers
 from ..layers.joined import JoinedLinear, JoinProjections
 from ..loading.load import Load
@@ -85,9 +85,10 @@ class SharedQuantizer:
                 module.fuse_projections = JoinProjections(module)
         if self.quantization_config.fused:
             fuse_blocks(model, self.quantization_config.attention)
-        if self.quantization_config.attention and isinstance(model, ModelMixin) and not fused_blocks(model):
+        if self.quantization_config.attention and isinstance(model, ModelMixin) and not serves_attention(model):
             warnings.warn(
-                f"{blueprint.name} keeps its own attention: 8-bit attention needs fused blocks.", stacklevel=2
+                f"{blueprint.name} keeps its own attention: 8-bit attention needs fused or compiled blocks.",
+                stacklevel=2,
             )
 
     def adopt(self, blueprint: Blueprint) -> None:

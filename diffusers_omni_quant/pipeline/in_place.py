@@ -15,6 +15,7 @@ from ..placement import converting, is_placed, settings_of
 from ..planning.spec import PipelineSpec, as_config, component_config, is_ours
 from .index import loaded_index
 from .plan import PipelinePlan
+from .vaes import fuse_vaes
 
 Target = TypeVar("Target")
 
@@ -35,6 +36,7 @@ def quantize(pipeline_or_model: Target, spec: Any) -> Target:
         for name, job in jobs.items():
             convert(blueprints[name], job)
     plan.explain_dense(plan.loaded)
+    fuse_vaes(pipeline_or_model, plan.settings)
     return pipeline_or_model
 
 

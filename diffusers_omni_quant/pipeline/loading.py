@@ -28,6 +28,7 @@ from ..planning.spec import is_ours, pipeline_config
 from . import placing
 from .index import Saved, modular_index, standard_index
 from .plan import PipelinePlan
+from .vaes import fuse_vaes
 
 _PLACEMENT_ARGUMENTS = ("device_map", "max_memory", "offload_folder")
 # Any other argument, such as `attn_implementation`, changes how a model is built, so the planned one cannot serve.
@@ -68,7 +69,9 @@ def _from_pretrained(original: Callable[..., Any], cls: Any, /, *args: Any, **kw
     if isinstance(settings, BaseConfig):
         raise InputError("A pipeline takes pipeline_config(config), or a PipelineQuantizationConfig that holds it.")
     if not (is_ours(settings) or device_map == "auto"):
-        return original(cls, *args, **kwargs)
+        pipeline = original(cls, *args, **kwargs)
+        fuse_vaes(pipeline)  # Its denoiser may have been saved quantized, or passed in.
+        return pipeline
     (location,) = args or [kwargs.pop("pretrained_model_name_or_path")]
     entries = cls.load_config(location, **hub_arguments(kwargs))
     name = str(entries.get("_class_name")) if cls is diffusers.DiffusionPipeline else cls.__name__
@@ -101,6 +104,7 @@ def _from_pretrained(original: Callable[..., Any], cls: Any, /, *args: Any, **kw
                 "Call from_pretrained on that class itself, not on DiffusionPipeline."
             )
     plan.explain_dense(models_of(pipeline))
+    fuse_vaes(pipeline, settings)
     if is_ours(settings):
         settings.config_mapping.update({name: plan.requests[name] for name in plan.quantized})
         pipeline.quantization_config = settings
@@ -167,7 +171,8 @@ def _load_components(
     kwargs = vars(pipeline).get("_pending_arguments", {}) | kwargs
     only = {} if workflow is None else {"workflow": workflow}
     if not _concerns_us(kwargs) or (names is not None and only):  # It refuses the two together.
-        return original(pipeline, names, **only, **kwargs)
+        original(pipeline, names, **only, **kwargs)
+        return fuse_vaes(pipeline)
     settings, is_auto = kwargs.pop("quantization_config", None), kwargs.get("device_map") == "auto"
     _, *limits = (kwargs.pop(key, None) if is_auto else None for key in _PLACEMENT_ARGUMENTS)
     foreign = _foreign(settings if isinstance(settings, Mapping) else getattr(settings, "quant_mapping", None) or {})
@@ -186,6 +191,7 @@ def _load_components(
     rest = names and [name for name in names if name not in loaded]
     original(pipeline, rest, **only, quantization_config=foreign, **kwargs)
     plan.explain_dense({name: model for name, model in models_of(pipeline).items() if name not in plan.loaded})
+    fuse_vaes(pipeline, settings)
     if is_auto:
         placing.finish(pipeline, plan.placement, placement)
 

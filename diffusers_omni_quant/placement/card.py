@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from ..common import cuda_graphs
 from ..common.errors import InputError
 from ..common.private import private
 from . import system
@@ -42,7 +43,8 @@ class Card:
     def allocated(self) -> int:
         # `memory_allocated` would flatten and sort all the statistics, and each call of a model asks.
         statistics = torch.cuda.memory_stats_as_nested_dict(self.device)
-        return statistics["allocated_bytes"]["all"]["current"] if statistics else 0
+        tensors = statistics["allocated_bytes"]["all"]["current"] if statistics else 0
+        return tensors + cuda_graphs.held_bytes(self.device)
 
     def fragmented(self) -> int:
         """What torch holds and does not use. After `release_cache`, it lies between tensors that are in use."""
@@ -96,6 +98,7 @@ class Card:
         self._compute_stream.synchronize()
 
     def release_cache(self) -> None:
+        cuda_graphs.release(self.device)
         torch.cuda.empty_cache()
 
     def release_workspaces(self) -> None:

@@ -12,8 +12,11 @@ from rich.console import Console, Group
 from torch import nn
 
 from ..formats import FORMATS
-from ..fusion import fused_blocks
+from ..fusion import block_forwards
 from ..fusion.attention import attention_note
+from ..fusion.compiled import CompiledForward, StockForward
+from ..fusion.forward import BlockForward
+from ..fusion.guard import FusedForward
 from ..hosts.models import config_of, is_pipeline, models_of, offload_groups
 from ..kernels.runtime import failure
 from ..kernels.scaled_gemm import HOPPER_FORM
@@ -44,6 +47,9 @@ class BlockReport:
     name: str
     fused: bool
     note: str
+    compiled: bool = False
+    replayed: bool = False
+    """Whether it has a CUDA graph now."""
 
 
 @dataclass(frozen=True)
@@ -143,13 +149,8 @@ def describe(model: nn.Module, config: Any, device: torch.device) -> ComponentRe
             )
     layers += [LayerReport(name, "absent", 0, "", reason) for name, reason in plan.absent.items()]
 
-    blocks = []
-    for name, fused in fused_blocks(model).items():
-        obstacle = fused.obstacle(device) or fused.last_call_obstacle
-        attention = "" if obstacle else attention_note(fused.owner.module, device)
-        if not attention and getattr(config, "attention", None):
-            attention = "the host's attention"
-        blocks.append(BlockReport(name, obstacle is None, "; ".join(filter(None, (obstacle, attention)))))
+    asks_attention = bool(getattr(config, "attention", None))
+    blocks = [_block(name, forward, device, asks_attention) for name, forward in block_forwards(model).items()]
     if planned and not blocks:
         note = "this model has no fused blocks" if config.fused else "fused=False"
         blocks.append(BlockReport("", False, f"{note}; the host's attention" if config.attention else note))
@@ -160,6 +161,19 @@ def describe(model: nn.Module, config: Any, device: torch.device) -> ComponentRe
     note = "; ".join(filter(None, remarks))
     streamed = min(streamed_bytes(model), total)
     return ComponentReport(type(model).__name__, method, str(device), total, layers, blocks, note, streamed)
+
+
+def _block(name: str, forward: BlockForward, device: torch.device, asks_attention: bool) -> BlockReport:
+    obstacle = forward.obstacle(device) or forward.last_call_obstacle
+    is_fused = obstacle is None and isinstance(forward, FusedForward)
+    is_compiled = obstacle is None and isinstance(forward, CompiledForward)
+    attention = attention_note(forward.owner.module, device) if is_fused else ""
+    if is_compiled and isinstance(forward, CompiledForward):
+        attention = forward.attention_note
+    if type(forward) is StockForward:
+        obstacle = obstacle or "too little to gain from a compile"
+    notes = obstacle, attention or (asks_attention and "the host's attention") or None, forward.replays.failure
+    return BlockReport(name, is_fused, "; ".join(filter(None, notes)), is_compiled, bool(forward.replays))
 
 
 def _stored_bytes(tensor: torch.Tensor) -> int:

@@ -50,16 +50,17 @@ def _tables(component: ComponentReport, notes: dict[str, int]) -> Iterator[Table
         return " ".join(f"[{notes.setdefault(part, len(notes) + 1)}]" for part in note.split("; ") if part)
 
     layers, blocks = defaultdict(list), defaultdict(list)
-    for layer in component.layers:
+    for layer in component.layers if component.method is not None else ():
         layers[layer.format, layer.kernel, layer.note].append(layer)
     for block in component.blocks:
-        blocks[block.fused, block.note].append(block)
+        forward = "fused" if block.fused else "compiled" if block.compiled else "stock forward"
+        blocks[f"{forward}, CUDA graph" if block.replayed else forward, block.note].append(block)
     rows: list[tuple[str, ...]] = [
         (_summary(group), str(len(group)), format, size_text(_size(group)), kernel, numbers(note))
         for (format, kernel, note), group in sorted(layers.items(), key=lambda item: -_size(item[1]))
     ]
-    for (fused, note), alike in blocks.items():
-        rows.append(("blocks", str(len(alike)), "", "", "fused" if fused else "stock forward", numbers(note)))
+    for (forward, note), alike in blocks.items():
+        rows.append(("blocks", str(len(alike)), "", "", forward, numbers(note)))
     yield Table(_KINDS, rows, _NUMBERS)
     shares = [(layer.error_share, layer) for layer in component.layers if layer.error_share is not None]
     if shares:
@@ -72,7 +73,7 @@ def _parts(components: Mapping[str, ComponentReport]) -> Iterator[tuple[str, str
     notes: dict[str, int] = {}
     for name, component in components.items():
         yield _heading(name, component), "bold"
-        if component.method is not None:
+        if component.method is not None or component.blocks:
             yield from _tables(component, notes)
     yield from ((f"[{number}] {note}", "") for note, number in notes.items())
 

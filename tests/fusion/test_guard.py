@@ -151,7 +151,7 @@ def as_in_a_new_release(monkeypatch, change):
 
     monkeypatch.setattr(block, "forward", forward)
     monkeypatch.setattr(guard, "fingerprint", lambda *_: "unknown")
-    guard._warn_once.cache_clear()
+    guard.warn_once.cache_clear()
 
 
 def test_a_harmless_change_to_a_block_keeps_it_fused(load, device, monkeypatch, recwarn):

@@ -1,0 +1,128 @@
+"""For blocks with no fused forward: the stock one, compiled or as it is, and replayed where that pays."""
+
+from __future__ import annotations
+
+import logging
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_map_only
+
+from ..kernels.runtime import triton_obstacle
+from .agreement import agree, kind_of
+from .blocks import modules_of
+from .compiler import Program, is_capturing, program_for
+from .forward import BlockForward, warn_once
+from .projection import is_hooked
+from .state import OpaqueError, call_of
+
+_log = logging.getLogger(__name__)
+
+
+def device_obstacle(device: torch.device) -> str | None:
+    """Elsewhere, Inductor needs a C++ compiler."""
+    return triton_obstacle(device)
+
+
+def _module_obstacle(module: nn.Module) -> str | None:
+    if is_hooked(module):
+        return "hooks on inner modules"
+    if isinstance(module, nn.Dropout) and module.training and module.p:
+        return "dropout is on"
+    processor = vars(module).get("processor")
+    if processor is not None and not type(processor).__module__.startswith("diffusers."):
+        return f"attention processor {type(processor).__name__}"
+    return "context parallelism is on" if getattr(processor, "_parallel_config", None) else None
+
+
+class StockForward(BlockForward):
+    """For blocks that run too seldom, or do too little, to be worth a compile."""
+
+    def obstacle(self, device: torch.device) -> str | None:
+        inner = (module for child in self.owner.module.children() for module in child.modules())
+        return (
+            super().obstacle(device)
+            or device_obstacle(device)
+            or next(filter(None, map(_module_obstacle, inner)), None)
+        )
+
+    def _attempt(self, x: torch.Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return "attention weights are asked for" if kwargs.get("output_attentions") else self._stock(args, kwargs)
+
+
+class CompiledForward(StockForward):
+    def __init__(self, block: nn.Module, int8_attention: bool) -> None:
+        super().__init__(block)
+        self.int8_attention = int8_attention
+        self.attention_note = "8-bit attention where it applies" if int8_attention else ""
+
+    def _program(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Program:
+        block = self.owner.module
+        chosen = any(getattr(vars(each).get("processor"), "_attention_backend", None) for each in block.modules())
+        return program_for((modules_of(block), kind_of((args, kwargs))), self.int8_attention and not chosen)
+
+    def _attempt(self, x: torch.Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        try:
+            call_of((args, kwargs))
+        except OpaqueError as error:
+            return f"not compiled, since {error}"
+        program = self._program(args, kwargs)
+        if program.failure is None and not program.is_checked:
+            self._check(program, args, kwargs)
+        if program.failure is not None:
+            return program.failure
+        try:
+            result = program(self.owner.module, args, kwargs)
+        except Exception as error:
+            if isinstance(error, torch.OutOfMemoryError) or is_capturing():
+                raise
+            result = self._stock(args, kwargs)  # If this raises too, the arguments were at fault.
+            self.last_call_obstacle = self._fail(program, _described(error))
+        self.attention_note = program.attention_note
+        return result
+
+    def _check(self, program: Program, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Compile, and compare with the stock forward. Both get copies, since a block may write to its input."""
+        block, arguments = self.owner.module, _copied((args, kwargs))
+        expected = self._stock(*arguments)
+        if call_of(arguments)[0] != call_of((args, kwargs))[0]:
+            program.failure = "not compiled, since it keeps something in its arguments"
+            return
+        _log.warning(
+            "Compiling %s, which can take 25 s the first time and a few seconds in later runs. fused=False skips it.",
+            type(block).__name__,
+        )
+        try:
+            result = program(block, *_copied((args, kwargs)))
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            self._fail(program, _described(error))
+            return
+        if not program.compilations:
+            program.failure = "torch.compile is turned off"
+        elif not agree(result, expected, (args, kwargs)):
+            self._fail(program, "the result differs from the stock one")
+        program.is_checked = True
+
+    def _fail(self, program: Program, why: str) -> str:
+        name = type(self.owner.module).__name__
+        program.failure = f"torch.compile failed ({why})"
+        warn_once(f"Running {name} uncompiled, and slower: {program.failure}.")
+        return program.failure
+
+
+def _copied(arguments: Any) -> Any:
+    def copy(tensor: torch.Tensor) -> torch.Tensor:
+        """With the same strides, or the real call would be compiled anew."""
+        with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+            storage = tensor.untyped_storage().clone()
+            return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+    return tree_map_only(torch.Tensor, copy, arguments)
+
+
+def _described(error: Exception) -> str:
+    first_line = (str(error).strip().splitlines() or [""])[0]
+    return f"{type(error).__name__}: {first_line[:200]}".replace("; ", ", ")

@@ -1,0 +1,101 @@
+"""All that decides which kernels a block launches, as a value to look its graph up by.
+
+It is read afresh on each call, so nothing has to announce a change: a weight that has moved, another adapter or scale,
+a hook or another attention backend each give another value.
+"""
+
+from __future__ import annotations
+
+import functools
+import types
+import weakref
+from collections import OrderedDict
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..common.private import private
+
+_BACKENDS = private("diffusers.models.attention_dispatch", "_AttentionBackendRegistry", "8-bit attention")
+_PLAIN = frozenset((type(None), bool, int, float, str, torch.dtype, torch.device, torch.Size, slice))
+_MAPPINGS = frozenset((dict, OrderedDict))
+_TENSORS = frozenset((torch.Tensor, nn.Parameter))
+_CODE = (types.FunctionType, types.MethodType, types.BuiltinFunctionType, type, functools.partial, weakref.ref)
+_DEEPEST = 3  # Of objects within a module's attribute, such as a processor or a config.
+
+State = tuple[Any, ...]
+
+
+class OpaqueError(Exception):
+    """Something may have changed in a way that cannot be seen."""
+
+
+def call_of(arguments: Any) -> tuple[State, list[torch.Tensor]]:
+    """The arguments but for their tensors' values, and those tensors."""
+    found: list[Any] = []
+    tensors: list[torch.Tensor] = []
+    _add_arguments(arguments, found, tensors)
+    return tuple(found), tensors
+
+
+def _add_arguments(values: Any, found: list[Any], tensors: list[torch.Tensor]) -> None:
+    for value in values:
+        kind = type(value)
+        if kind in _TENSORS:
+            found += value.shape, value.stride(), value.dtype, value.device
+            tensors.append(value)
+        elif kind in _PLAIN:
+            found += kind, (repr(value) if kind is slice else value)
+        elif kind is dict:
+            found.append(tuple(value))
+            _add_arguments(value.values(), found, tensors)
+        elif kind is tuple or kind is list:
+            found += kind, len(value)
+            _add_arguments(value, found, tensors)
+        else:
+            raise OpaqueError(f"it is given a {kind.__name__}")
+
+
+def state_of(block: nn.Module) -> State:
+    backends = torch.backends.cuda
+    found = [
+        type(block),
+        getattr(_BACKENDS, "_active_backend", None),
+        backends.flash_sdp_enabled(),
+        backends.mem_efficient_sdp_enabled(),
+        backends.cudnn_sdp_enabled(),
+        backends.math_sdp_enabled(),
+        backends.matmul.fp32_precision,
+    ]
+    # The block's own hooks and wrappers run outside its graph.
+    own = (value for name, value in vars(block).items() if name[0] != "_" and name != "forward")
+    _add((*own, block._parameters, block._buffers, block._modules), found, 0)
+    return tuple(found)
+
+
+def _add(values: Any, found: list[Any], depth: int) -> None:
+    for value in values:
+        kind = type(value)
+        if kind in _MAPPINGS:
+            if value:
+                found += value
+                _add(value.values(), found, depth)
+        elif kind in _PLAIN:
+            found.append(repr(value) if kind is slice else value)
+        elif kind in _TENSORS:
+            found += value.data_ptr(), value.shape, value.dtype, value.is_inference() or value._version
+        elif isinstance(value, nn.Module) and not depth:
+            found.append(kind)
+            _add(vars(value).values(), found, 0)
+        elif isinstance(value, (set, list, tuple)):
+            if value:
+                found.append(len(value))
+                _add(value, found, depth)
+        elif isinstance(value, torch.Tensor):
+            raise OpaqueError(f"it holds a {kind.__name__}")
+        elif depth < _DEEPEST and hasattr(value, "__dict__") and not isinstance(value, _CODE):
+            found.append(kind)
+            _add(vars(value).values(), found, depth + 1)
+        else:
+            found.append(id(value))

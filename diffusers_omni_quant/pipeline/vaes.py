@@ -1,0 +1,27 @@
+"""Decides whether a pipeline's VAE runs on fused kernels: it follows the denoiser, unless the spec sets it to None."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..fusion.vae import fuse_vae, is_known_vae, unfuse_vae
+from ..hosts.models import config_of, is_pipeline, models_of, quantized_models
+from ..placement import is_denoiser
+
+_LEFT_ALONE = "_omni_quant_left_alone"  # In the VAE's config, so that a saved folder keeps the choice.
+
+
+def fuse_vaes(pipeline: Any, settings: Any = None) -> None:
+    """A VAE that has a config of its own follows that."""
+    if not is_pipeline(pipeline):
+        return
+    denoisers = (model for name, model in quantized_models(pipeline).items() if is_denoiser(name, type(model)))
+    is_wanted = any(config_of(denoiser).fused for denoiser in denoisers)
+    for name, vae in models_of(pipeline).items():
+        if not is_known_vae(vae) or config_of(vae) is not None:
+            continue
+        if name in getattr(settings, "left_alone", ()):
+            vae.register_to_config(**{_LEFT_ALONE: True})
+            unfuse_vae(vae)
+        elif is_wanted and not vae.config.get(_LEFT_ALONE):
+            fuse_vae(vae)
