@@ -76,12 +76,6 @@ class Load:
             self.cached = CachedModel(blueprint, self.config)
 
     @property
-    def size(self) -> int:
-        """The bytes of the loaded model."""
-        with self.blueprint.tied() as model:
-            return sum(tensor.nbytes for tensor in set(model.state_dict(keep_vars=True).values()))
-
-    @property
     def can_stream_from_cache(self) -> bool:
         return self.quantizes and self.config.cache is not False
 

@@ -5,6 +5,7 @@ The planned models are loaded first and passed in, so diffusers downloads nothin
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
@@ -20,12 +21,13 @@ from ..hosts.building import requesting
 from ..hosts.models import models_of
 from ..hosts.wrapping import wrap
 from ..loading.opening import hub_arguments
-from ..loading.progress import shared_progress
+from ..loading.progress import load_each, without_other_bars
 from ..placement import Placement, Settings, is_movable
 from ..planning.configs import BaseConfig
 from ..planning.patterns import suggest
 from ..planning.spec import is_ours, pipeline_config
 from . import placing
+from .assigning import is_default
 from .index import Saved, modular_index, standard_index
 from .plan import PipelinePlan
 from .vaes import fuse_vaes
@@ -58,10 +60,8 @@ def _load_models(plan: PipelinePlan, is_placed: bool) -> tuple[dict[str, Any], P
     placement = None
     if is_placed and plan.limits.card:
         placement = Placement(plan.footprints_within(plan.limits), plan.placement, plan.limits)
-    names = plan.quantized if placement is None else plan.saved
-    with shared_progress("Loading weights", sum(each.load.size for each in plan.quantized.values() if each.load)):
-        loaded = {name: _load_model(plan, name, placement) for name in plan.quantized}
-    return loaded | {name: _load_model(plan, name, placement) for name in names if name not in loaded}, placement
+    sizes = {name: plan.size_of(name) for name in (plan.quantized if placement is None else plan.saved)}
+    return load_each(sizes, lambda name: _load_model(plan, name, placement)), placement
 
 
 def _from_pretrained(original: Callable[..., Any], cls: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -96,7 +96,9 @@ def _from_pretrained(original: Callable[..., Any], cls: Any, /, *args: Any, **kw
         kwargs |= {"device_map": None, "max_memory": None}
     if not is_theirs:
         kwargs["quantization_config"] = diffusers.PipelineQuantizationConfig(quant_mapping=foreign) if foreign else None
-    pipeline = original(cls, location, **loaded, **kwargs)
+    has_large_ones_left = any(is_default(name, saved[name].model_class) for name in saved.keys() - loaded.keys())
+    with contextlib.nullcontext() if has_large_ones_left else without_other_bars():
+        pipeline = original(cls, location, **loaded, **kwargs)
     for name in plan.quantized:
         if getattr(pipeline, name, loaded[name]) is not loaded[name]:
             raise InputError(

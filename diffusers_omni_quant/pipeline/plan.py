@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import logging
@@ -189,23 +190,25 @@ class PipelinePlan:
 
     def footprints_within(self, limits: Limits) -> dict[str, Footprint]:
         """If memory cannot hold what is quantized at load, components stream from the cache, the largest first."""
-        loads = [each.load for each in self.quantized.values() if each.load and each.load.can_stream_from_cache]
-        cached = 0
-        for load in sorted(loads, key=lambda each: -each.size):
-            try:
-                assign_homes(
-                    footprints := self.footprints(), limits.gpu, limits.host, bool(self.placement.offload_folder)
-                )
-                return footprints
-            except InputError:
-                cached += load.size
-            try:
-                cache.to_drop_for(cached)
-            except OSError as error:
-                logger.warning(printable(f"{load.blueprint.name} cannot stream from the cache: {error}"))
+        loads = {name: each.load for name, each in self.quantized.items() if each.load}
+        footprints, cached = self.footprints(), 0
+        for name in sorted((name for name in loads if loads[name].can_stream_from_cache), key=self.size_of)[::-1]:
+            with contextlib.suppress(InputError):
+                assign_homes(footprints, limits.gpu, limits.host, self.placement.offload_folder is not None)
                 break
-            load.stream_from_cache()
-        return self.footprints()
+            try:
+                cache.to_drop_for(cached := cached + self.size_of(name))
+            except OSError as error:
+                logger.warning(printable(f"{name} cannot stream from the cache: {error}"))
+                break
+            loads[name].stream_from_cache()
+            footprints = self.footprints()
+        return footprints
+
+    def size_of(self, name: str) -> int:
+        """The bytes of a component once it is loaded."""
+        with self.foresee(name)[0].tied() as model:
+            return sum(tensor.nbytes for tensor in set(model.state_dict(keep_vars=True).values()))
 
     def explain_dense(self, models: Mapping[str, Any]) -> None:
         """Tell of each component that stays dense where the user may expect otherwise, now and in `report()`."""

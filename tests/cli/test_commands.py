@@ -100,7 +100,7 @@ def test_quantize_keeps_the_licence_and_card_and_clears_what_a_killed_run_left(o
 
 
 def test_a_fault_of_the_package_is_not_passed_off_as_a_mistake(omni_quant, monkeypatch):
-    monkeypatch.setattr("diffusers_omni_quant.weights.checkpoints.stored.Stored.row_ranges", lambda *_: [(0, 1, 2)])
+    monkeypatch.setattr("diffusers_omni_quant.weights.payload.row_layout", lambda *_: (0, 1, 2))
     with pytest.raises(ValueError, match="too many values"):
         omni_quant("generate", MODEL, *DRAW, "--quantization", "fp8")
 

@@ -19,6 +19,8 @@ from diffusers_omni_quant.layers import packed_layers
 from diffusers_omni_quant.loading import warming
 from diffusers_omni_quant.weights import payload, reading
 from diffusers_omni_quant.weights.checkpoints.stored import in_memory
+from tests.placement.support import load as load_pipeline
+from tests.support.gpu import simulated_gpu
 from tests.support.models import build, run
 
 HOSTS = pytest.mark.parametrize("name", ["flux2", "qwen3"])
@@ -96,6 +98,18 @@ def test_each_byte_is_read_once_and_counted_in_one_bar(name, checkpoint, pieces,
     scales = sum(layer.scale.nbytes for layer in packed_layers(model).values())
     assert [(bar.n, bar.total) for bar in bars] == [(sum(p.nbytes for p in model.parameters()) + scales,) * 2]
     assert {line.split(":")[0] for line in capsys.readouterr().err.splitlines() if line} == {f"Loading {kind.__name__}"}
+
+
+@pytest.mark.parametrize("is_saved", [False, True], ids=["quantized at load", "saved and placed"])
+def test_a_pipeline_has_one_bar(is_saved, monkeypatch, tmp_path):
+    load_pipeline().save_pretrained(tmp_path, max_shard_size="2MB")
+    bars, start = [], logging.tqdm_lib.tqdm.__init__
+    monkeypatch.setattr(logging.tqdm_lib.tqdm, "__init__", lambda bar, *a, **k: start(bar, *a, **k) or bars.append(bar))
+    monkeypatch.setattr(logging.tqdm_lib.tqdm, "close", lambda bar: None)  # A closed bar looks like a hidden one.
+    with simulated_gpu():
+        load_pipeline(None, tmp_path, device_map="auto") if is_saved else load_pipeline(device_map="cpu")
+    (bar,) = [bar for bar in bars if not bar.disable]
+    assert bar.unit == "B" and bar.n == bar.total > 2**22 and logging.is_progress_bar_enabled()
 
 
 @HOSTS

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import torch
 from transformers import PreTrainedModel
 from transformers.quantizers import HfQuantizer
-from transformers.utils.logging import set_tqdm_hook
 
 from ...layers import packed_layers
 from ...layers.linear import LOW_RANK_KEYS
+from ...loading.progress import without_transformers_bars
 from ...loading.saved import check_finite
 from ...planning.configs import BaseConfig
 from ...planning.patterns import matches_any
@@ -24,8 +24,6 @@ from ..quantizer import SharedQuantizer
 from ..wrapping import wrap
 from .models import FLOAT32_LISTS, blueprint_of
 from .names import tie_dense, tie_packed
-
-_HIDDEN = {"disable": True}
 
 
 class _Deferred:
@@ -100,12 +98,10 @@ class OmniTransformersQuantizer(SharedQuantizer, HfQuantizer):
             if self._arrival.may_stay_in_files:
                 return original(model, state_dict, files, *others)
             state_dict, files = vars(self).pop("_saved_entries"), None
-        with contextlib.ExitStack() as stack:
+        with contextlib.ExitStack() as stack, without_transformers_bars():
             stack.callback(self._arrival.close)
-            # Its bar would count tensors beside ours. And for a saved model it would ask from several threads.
-            stack.callback(set_tqdm_hook, set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | _HIDDEN)))
             stack.callback(setattr, self, "pre_quantized", was_saved)
-            self.pre_quantized = False
+            self.pre_quantized = False  # For a saved model it would ask from several threads.
             result = original(model, state_dict, files, *others)
             self._arrival.check()
         return result

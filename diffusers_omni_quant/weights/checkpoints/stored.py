@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -67,10 +67,6 @@ class Stored:
 
     def payload(self, start: int, stop: int) -> Payload:
         return Payload(self.read_rows(start, stop), self.read_scales(start, stop) if self.read_scales else None)
-
-    def row_ranges(self, elements: int) -> Iterator[tuple[int, int]]:
-        step = max(1, elements // max(1, math.prod(self.shape[1:])))
-        return ((start, min(start + step, self.rows)) for start in range(0, self.rows, step))
 
     def unpacked(self) -> Stored:
         if not self.packed:
