@@ -27,7 +27,7 @@ from ..planning.configs import BaseConfig, Method
 from ..weights import cache
 from ..weights.checkpoints.files import open_safetensors
 from ..weights.checkpoints.stored import TYPE_NAMES, Checkpoint, Stored
-from ..weights.payload import ROUNDING_VERSION
+from ..weights.payload import ROUNDING_VERSION, work_device
 from ..weights.sources import File
 from .saved import as_packed
 from .supply import Supply
@@ -79,7 +79,7 @@ class CachedModel:
             "model": [self._blueprint.name, self._settings, self._blueprint.ties],
             "plan": self._config.plan.digest(),
             "tensors": {key: [shape, str(dtype)] for key, (shape, dtype) in layouts.items()},
-            "versions": [ROUNDING_VERSION, _release()],
+            "rounding": [ROUNDING_VERSION, _release(), work_device().type],  # A GPU breaks some near-ties otherwise.
         }
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[: cache.KEY_LENGTH]
 

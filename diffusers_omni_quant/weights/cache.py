@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import logging
 import os
 import re
 import shutil
@@ -18,9 +19,11 @@ import filelock
 import huggingface_hub as hub
 import psutil
 
-from ..common.errors import InputError
+from ..common.errors import InputError, printable
 from ..common.sizes import parse_size, size_text
 from ..common.staging import staged
+
+logger = logging.getLogger(__name__)
 
 SIZE_VARIABLE, _DEFAULT_SIZE = "OMNI_QUANT_CACHE_SIZE", "100GiB"
 KEY_LENGTH = 32
@@ -121,9 +124,13 @@ def to_drop_for(size: int) -> list[Entry]:
     return dropped
 
 
-def only_writer() -> filelock.BaseFileLock:
+def only_writer() -> contextlib.AbstractContextManager[object]:
     """One process writes at a time. So sizes add up, and the second one to want an entry finds it made."""
-    return filelock.FileLock(root() / "lock")
+    lock = filelock.FileLock(root() / "lock")
+    with contextlib.suppress(filelock.Timeout):
+        return lock.acquire(blocking=False)
+    logger.warning(printable(f"Waiting for another process, which is writing to {root()}"))
+    return lock.acquire()
 
 
 @contextlib.contextmanager
