@@ -80,6 +80,7 @@ class Calibration:
         }
         types = budget.best_types(costs)
         total = sum(costs[name][kind] for name, kind in types.items()) or 1.0
-        self.plan.layers |= {name: LayerPlan(kind) for name, kind in types.items()}
+        for name, kind in types.items():
+            self.plan.layers[name] = LayerPlan(kind, self.config.product_for(kind, self._shapes[name]))
         self.plan.error_shares = {name: float(f"{costs[name][kind] / total:.3g}") for name, kind in types.items()}
         self.config = GGUFConfig(quant_type=Counter(types.values()).most_common(1)[0][0])

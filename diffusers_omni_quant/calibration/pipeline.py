@@ -115,6 +115,8 @@ def _subjects(index: Index, request: Any, quant_type: str | None, size: int | No
 def _reader(component: Component) -> Reader:
     if component.load is None:
         return component.blueprint.model.get_parameter
+    if not component.load.quantizes:
+        raise InputError(f"{component.blueprint.name} is already quantized. Calibrate the unquantized checkpoint.")
     tensors = functools.cache(component.load.tensors)
     return lambda name: tensors()[name].read()
 

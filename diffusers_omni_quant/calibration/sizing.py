@@ -44,7 +44,8 @@ def fixed_bytes(blueprint: Blueprint, layers: Sequence[str]) -> int:
     state = blueprint.model.state_dict()
     for name, shape in blueprint.shapes.items():
         itemsize = 0 if name in packed else state[name].itemsize if may_be_narrow(name, shape) else 4
-        total += math.prod(shape) * itemsize + len(name) + _TENSOR_HEADER
+        scales = 4 * shape[0] if name in packed else 0  # An 8-bit product has one for each row.
+        total += math.prod(shape) * itemsize + scales + len(name) + _TENSOR_HEADER
     return total
 
 

@@ -51,8 +51,8 @@ def _words(config: Any) -> str:
         return type(config).__name__.removesuffix("Config")
     method = config.quant_method.removeprefix("omni_")
     name = config.file_name() if config.source else getattr(config, "quant_type", None) or method
-    product = getattr(config, "compute", "exact")
-    words = [name, "" if product == "exact" else product, "8-bit attention" if config.attention else ""]
+    product = getattr(config, "compute", "auto")
+    words = [name, "" if product == "auto" else product, "8-bit attention" if config.attention else ""]
     return ", ".join(filter(None, words))
 
 

@@ -10,18 +10,19 @@ from typing import Any, NamedTuple
 from diffusers import ModelMixin
 from torch import nn
 
-from ..common.errors import InputError
 from ..common.forwards import class_forward, replace_forward
 from ..common.strict_json import parse_json
 from ..fusion import fuse_blocks, serves_attention, unfuse_blocks
 from ..layers import PackedWeight, QuantizedLinear, packed_layers
 from ..layers.joined import JoinedLinear, JoinProjections
+from ..loading.applying import apply_plan
 from ..loading.load import Load
-from ..loading.saved import restore_plan, saved_supply
+from ..loading.saved import saved_supply
 from ..placement import changing
 from ..planning.blueprint import Blueprint
 from ..planning.configs import BaseConfig
 from ..planning.risks import warn_of_risks
+from ..planning.saved import as_it_runs
 from ..weights.checkpoints.files import open_shards
 from ..weights.sources import File
 from . import patches
@@ -48,6 +49,7 @@ class SharedQuantizer:
 
     _device_map: Any = None
     _arrival: Arrival | None = None
+    _has_saved_products = True
 
     def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
         """The hosts call this again once they have worked out a map by module."""
@@ -59,14 +61,15 @@ class SharedQuantizer:
         """Give the model its quantized layers, and return what supplies its state dict."""
         config, request = self.quantization_config, current_request()
         if self.pre_quantized:
-            assert config.plan is not None
             blueprint = blueprint_of(model)
-            restore_plan(blueprint, config.plan)
-            if (
-                saved := Path(files[0]).with_name("config.json")
-            ).is_file():  # Of a key given twice, the hosts take the last.
-                parse_json(saved.read_bytes(), str(saved))
-            supply = saved_supply(blueprint, open_shards([File.at(Path(file)) for file in files]))
+            self.quantization_config = as_it_runs(config, blueprint)
+            saved, plan = config.plan, self.quantization_config.plan
+            assert saved is not None and plan is not None
+            apply_plan(blueprint, plan)
+            self._has_saved_products = plan.layers == saved.layers
+            if (file := Path(files[0]).with_name("config.json")).is_file():
+                parse_json(file.read_bytes(), str(file))  # Of a key given twice, the libraries take the last.
+            supply = saved_supply(blueprint, open_shards([File.at(Path(name)) for name in files]), saved)
         elif request.weights is None:
             raise RuntimeError("Something has replaced from_pretrained since diffusers_omni_quant was imported.")
         else:
@@ -100,13 +103,6 @@ class SharedQuantizer:
         """A process that unpickles a quantized model has loaded none."""
         vars(self).update(state)
         patches.install()
-
-    def require_plan_if_saved(self) -> None:
-        if self.pre_quantized and self.quantization_config.plan is None:
-            raise InputError(
-                f"This {type(self.quantization_config).__name__} has no plan, so it describes no saved model. "
-                "Give it to from_pretrained as quantization_config, with the unquantized checkpoint."
-            )
 
     def finish(self, model: Any) -> None:
         if (arrival := vars(self).pop("_arrival", None)) is not None:

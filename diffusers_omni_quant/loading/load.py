@@ -14,11 +14,13 @@ from ..planning.configs import GGUF_SUFFIX, AsStoredConfig, BaseConfig, GGUFConf
 from ..planning.matching import check_settings, checked
 from ..planning.naming import in_model_names
 from ..planning.planner import check_config, plan_from_file, plan_online
+from ..planning.saved import as_it_runs
 from ..weights.checkpoints.stored import Checkpoint, Stored
 from ..weights.sources.file import Extent
 from .applying import apply_plan, note_origin
 from .caching import CachedModel, pays
 from .opening import Weights
+from .saved import saved_supply, untie_saved
 from .supply import Supply, complaint_about
 
 
@@ -41,39 +43,46 @@ class Load:
     """Making one plans the model, which raises every mistake that a config or a header can show. It reads no weight."""
 
     def __init__(self, config: BaseConfig, blueprint: Blueprint, weights: Weights, pipeline: str = "") -> None:
-        self.blueprint, self.weights = blueprint, weights
+        self.request, self.blueprint, self.weights = config, blueprint, weights
         self._from_file: dict[str, Stored] | None = None
         self.quantizes = True
-        """False for a file whose layers are kept as it stores them."""
-        check_config(config, blueprint)
-        absent = trimmed(blueprint, pipeline) if config.trim else {}
-        if (published := weights.published()) is None:
-            blueprint.untie_stored(weights.tensor_names() if blueprint.ties else ())
-            self.plan = plan_online(config, blueprint, absent)
+        """False for a file or a saved model, whose layers are kept as they are stored."""
+        if weights.saved is None:
+            self.config = self._planned(config, pipeline)
         else:
-            file = in_model_names(published, blueprint)
-            absent = lacking(blueprint, file.tensors, config.file_name() if config.source else file.name) | absent
-            blueprint.untie_stored(file.tensors)
-            self._from_file = checked(file, blueprint, absent, allow_surplus=False)
-            check_settings(published, blueprint)
-            formats = {stored.format for stored in self._from_file.values() if stored.packed}
-            config = config.for_formats(formats)
-            if _asks_for_another_format(config, formats):
-                self._from_file = {name: stored.unpacked() for name, stored in self._from_file.items()}
-                self.plan = plan_online(config, blueprint, absent)
-            elif formats or not _quantizes(config, file.name):
-                self.quantizes = False
-                self.plan = plan_from_file(config, blueprint, absent, self._from_file)
-            else:
-                self.plan = plan_online(config, blueprint, absent)
-        self.config = config.with_plan(self.plan)
+            self.config, self.quantizes = as_it_runs(weights.saved, blueprint, config), False
+        assert self.config.plan is not None
+        self.plan = self.config.plan
         apply_plan(blueprint, self.plan)
+        if weights.saved is not None and blueprint.ties:
+            untie_saved(blueprint, weights.tensor_names())
         for name, layer in packed_layers(blueprint.model).items():
             if self._from_file and (stored := self._from_file.get(f"{name}.weight")):
                 note_origin(layer, stored)  # Before a download it is not current, but placement counts on it.
         self.cached: CachedModel | None = None
         if self.quantizes and (pays(config, blueprint) if config.cache is None else config.cache):
             self.cached = CachedModel(blueprint, self.config)
+
+    def _planned(self, config: BaseConfig, pipeline: str) -> BaseConfig:
+        blueprint = self.blueprint
+        check_config(config, blueprint)
+        absent = trimmed(blueprint, pipeline) if config.trim else {}
+        if (published := self.weights.published()) is None:
+            blueprint.untie_stored(self.weights.tensor_names() if blueprint.ties else ())
+            return config.with_plan(plan_online(config, blueprint, absent))
+        file = in_model_names(published, blueprint)
+        absent = lacking(blueprint, file.tensors, config.file_name() if config.source else file.name) | absent
+        blueprint.untie_stored(file.tensors)
+        self._from_file = checked(file, blueprint, absent, allow_surplus=False)
+        check_settings(published, blueprint)
+        formats = {stored.format for stored in self._from_file.values() if stored.packed}
+        config = config.for_formats(formats)
+        if _asks_for_another_format(config, formats):
+            self._from_file = {name: stored.unpacked() for name, stored in self._from_file.items()}
+        elif formats or not _quantizes(config, file.name):
+            self.quantizes = False
+            return config.with_plan(plan_from_file(config, blueprint, absent, self._from_file))
+        return config.with_plan(plan_online(config, blueprint, absent))
 
     @property
     def can_stream_from_cache(self) -> bool:
@@ -105,6 +114,9 @@ class Load:
         return tensors
 
     def supply(self) -> Supply:
+        if (saved := self.weights.saved) is not None and saved.plan is not None:
+            self.weights.checkpoint.download()
+            return saved_supply(self.blueprint, self.weights.checkpoint, saved.plan)
         model, tensors, source = self.blueprint.model, self.tensors(), self.weights.checkpoint
         for name in packed_layers(model):
             if (stored := tensors.get(f"{name}.weight")) and stored.input_scale:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Any
 
 from ..common.errors import InputError
 from ..families import Family
 from ..planning.configs import GGUF_SUFFIX, BaseConfig
+from ..planning.saved import check_same_weights
 from ..weights import sources
 from ..weights.checkpoints.files import open_gguf, open_published, open_safetensors, open_shards
 from ..weights.checkpoints.identifying import main_part
@@ -28,15 +30,6 @@ def hub_arguments(kwargs: Mapping[str, Any]) -> dict[str, Any]:
 
 def hub_options(kwargs: Mapping[str, Any]) -> sources.HubOptions:
     return sources.HubOptions(**{key: kwargs[key] for key in _HUB_OPTIONS if kwargs.get(key) is not None})
-
-
-def refuse_if_quantized(existing: Any, location: Any) -> None:
-    if existing:
-        method = existing.get("quant_method") if isinstance(existing, Mapping) else existing.quant_method
-        raise InputError(
-            f"{location} is already quantized ({method}), and is not quantized twice. "
-            "Load it with no quantization config, or start from the unquantized checkpoint."
-        )
 
 
 def _open_whole(files: list[sources.File], suffix: str) -> Checkpoint:
@@ -85,6 +78,14 @@ class Weights:
     ) -> None:
         self._named = None if config is None or config.source is None else config
         self._family, self._location, self._names, self._kwargs = family, location, names, dict(kwargs)
+        self.saved: BaseConfig | None = None
+        """The config that the model was saved with, if it was quantized then and is now loaded with another."""
+
+    def note_saved(self, recorded: Any, config: BaseConfig) -> None:
+        """`recorded` is the `quantization_config` in the model's config. A named file replaces what that describes."""
+        if recorded and self._named is None:
+            folder = Path(self._location or "", self._kwargs.get("subfolder") or "")
+            self.saved = check_same_weights(recorded, config, folder)
 
     @functools.cached_property
     def _own(self) -> sources.SavedWeights:

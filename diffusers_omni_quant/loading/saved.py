@@ -1,32 +1,33 @@
-"""Loads what `save_pretrained` wrote: its plan is applied as it stands, and nothing is quantized again."""
+"""Loads what `save_pretrained` wrote: its weights stay as they are, and nothing is quantized again."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 import torch
 
 from ..common.errors import InputError
+from ..families import unwrapped
 from ..formats import FORMATS, Payload
+from ..kernels.rows import UNQUANTIZED
 from ..layers import PackedWeight, QuantizedLinear, packed_layers
 from ..layers.base import packed_key
 from ..planning.blueprint import Blueprint
 from ..planning.matching import checked
 from ..planning.plan import Plan
-from ..planning.planner import check_saved
 from ..weights.checkpoints.stored import TYPE_NAMES, Checkpoint, RowReader, Stored
-from .applying import apply_plan
 from .supply import Supply
 
 
-def restore_plan(blueprint: Blueprint, plan: Plan) -> None:
-    check_saved(plan, blueprint)
-    apply_plan(blueprint, plan)
+def untie_saved(blueprint: Blueprint, names: Iterable[str]) -> None:
+    """For a blueprint that has its plan, given the names of the saved tensors."""
+    markers = {unwrapped(f"{path}.weight") for path in packed_layers(blueprint.model)}  # Empty, and never tied.
+    blueprint.untie_stored([name.replace(".qweight", ".weight") for name in names if unwrapped(name) not in markers])
 
 
-def saved_supply(dense: Blueprint, checkpoint: Checkpoint) -> Supply:
+def saved_supply(dense: Blueprint, checkpoint: Checkpoint, saved: Plan) -> Supply:
     """Match a saved model's tensors to the layers that its plan has made, and give those their fused adapters."""
     layers, checkpoint = packed_layers(dense.model), dense.with_own_names(checkpoint)
 
@@ -41,6 +42,9 @@ def saved_supply(dense: Blueprint, checkpoint: Checkpoint) -> Supply:
     quantized = Blueprint(dense.model, dense.family, dense.is_sensitive, ties=ties)
     quantized.untie_stored(checkpoint.tensors)
     for name, layer in layers.items():
+        is_scaled_for_product = not FORMATS[layer.format].has_scale(layer.weight_shape[1], UNQUANTIZED)
+        if is_scaled_for_product and getattr(layer, "product", None) != saved.layers[name].product:
+            quantized.shapes.pop(f"{name}.scale", None)  # It is measured again, as for a file.
         _check_layout(name, layer, checkpoint)
         if isinstance(layer, QuantizedLinear):
             layer.take_low_rank(functools.partial(read, name), f"{name} in {checkpoint.name}")

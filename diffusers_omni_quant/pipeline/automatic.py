@@ -8,12 +8,14 @@ from __future__ import annotations
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+import torch
 from torch import nn
 
 from ..common.sizes import size_text
+from ..hosts.diffusers.models import family_of
 from ..kernels.int8_gemm import has_slow_int8
 from ..loading.opening import Weights
 from ..placement import Limits, footprint_of
@@ -88,6 +90,13 @@ def choose(
         streamed = ' and device_map="auto" streams that from the disk' if machine.gpu else ""
         summary += f" It goes no lower, so {size_text(excess)} do not fit{streamed}."
     return Choice(configs, summary)
+
+
+def best_dtype(classes: Iterable[type]) -> torch.dtype:
+    """For a pipeline of such models."""
+    lacks_bfloat16 = torch.cuda.is_available() and not torch.cuda.is_bf16_supported(including_emulation=False)
+    overflows = any(family_of(kind).overflows_float16 for kind in classes)
+    return torch.float16 if lacks_bfloat16 and not overflows else torch.bfloat16
 
 
 def download_note(weights: Mapping[str, Weights]) -> str:

@@ -23,12 +23,13 @@ from ..hosts.wrapping import wrap
 from ..loading.opening import hub_arguments
 from ..loading.progress import load_each, without_other_bars
 from ..placement import Placement, Settings, is_movable
-from ..planning.configs import BaseConfig
+from ..planning.configs import AutoConfig, BaseConfig
 from ..planning.patterns import suggest
 from ..planning.spec import is_ours, pipeline_config
 from . import placing
-from .assigning import is_default
-from .index import Saved, modular_index, standard_index
+from .assigning import is_default, named_and_default
+from .automatic import best_dtype
+from .index import Index, Saved, modular_index, standard_index
 from .plan import PipelinePlan
 from .vaes import fuse_vaes
 
@@ -42,8 +43,10 @@ _PLAIN_OPTIONS = {
 
 def _load_model(plan: PipelinePlan, name: str, placement: Placement | None) -> Any:
     source, planned = plan.saved[name], plan.quantized.get(name)
-    options = source.options | ({"quantization_config": planned.config} if planned else {})
     load = planned.load if planned and source.options.keys() <= _PLAIN_OPTIONS else None
+    options = dict(source.options)
+    if planned and planned.load:  # A saved config may name a file that the folder was made from.
+        options["quantization_config"] = planned.load.request if planned.was_saved and not load else planned.config
     loader = source.loader or (type(planned.blueprint.model) if planned else source.model_class).from_pretrained
     watch = placement and functools.partial(placement.while_loading, name)
     with requesting(load=load, pipeline=plan.index.pipeline, watch=watch):
@@ -78,6 +81,7 @@ def _from_pretrained(original: Callable[..., Any], cls: Any, /, *args: Any, **kw
     if cls is diffusers.DiffusionPipeline and not kwargs.get("load_connected_pipeline"):
         # The base class ignores an optional component that is passed in, as Wan's transformers are, and loads its own.
         cls = getattr(diffusers, name, cls)
+    kwargs |= _default_dtype(settings, kwargs, standard_index(name, entries, location, {}))
     index = standard_index(name, entries, location, kwargs)
     _check_device_map(device_map, index.classes)
     saved = {name: source for name, source in index.sources.items() if isinstance(source, Saved)}
@@ -119,6 +123,15 @@ def _from_pretrained(original: Callable[..., Any], cls: Any, /, *args: Any, **kw
     elif device_map == "balanced" and pipeline.hf_device_map:
         _dispatch(pipeline, {name: pipeline.hf_device_map.get(name, "cpu") for name in loaded})
     return pipeline
+
+
+def _default_dtype(settings: Any, kwargs: Mapping[str, Any], index: Index) -> dict[str, torch.dtype]:
+    """diffusers' own default is float32, which nobody means who asks for "auto"."""
+    if not is_ours(settings) or kwargs.get("dtype") or kwargs.get("torch_dtype"):
+        return {}
+    named, default = named_and_default(settings)
+    is_auto = any(isinstance(config, AutoConfig) for config in (default, *named.values()))
+    return {"dtype": best_dtype(index.classes.values())} if is_auto else {}
 
 
 def _foreign(configs: Mapping[str, Any]) -> dict[str, Any]:
@@ -183,6 +196,7 @@ def _load_components(
     elif isinstance(settings, BaseConfig):
         settings = pipeline_config(settings)
     names = [names] if isinstance(names, str) else names
+    kwargs |= _default_dtype(settings, kwargs, modular_index(pipeline, {}))
     index = modular_index(pipeline, kwargs, again=names or ())
     wanted = {name for name, source in index.sources.items() if isinstance(source, Saved)} - foreign.keys()
     if workflow is not None:

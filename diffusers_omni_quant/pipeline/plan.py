@@ -15,16 +15,14 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from ..common.errors import InputError, printable
-from ..families import unwrapped
 from ..hosts.converting import check_convertible, job_of, loaded_blueprint
 from ..hosts.diffusers import models as diffusers_models
 from ..hosts.models import config_of
 from ..hosts.transformers import models as transformers_models
-from ..layers import packed_layers
 from ..loading.applying import apply_plan
 from ..loading.load import Load
 from ..loading.opening import Weights, hub_options, open_file
-from ..loading.saved import restore_plan
+from ..loading.saved import untie_saved
 from ..placement import (
     Footprint,
     Limits,
@@ -38,9 +36,10 @@ from ..placement import (
 )
 from ..planning.absences import trimmed
 from ..planning.blueprint import Blueprint
-from ..planning.configs import CONFIGS, AsStoredConfig, AutoConfig, BaseConfig, GGUFConfig
+from ..planning.configs import AsStoredConfig, AutoConfig, BaseConfig, GGUFConfig
 from ..planning.plan import Plan
 from ..planning.planner import NothingToQuantizeError, check_config, plan_online
+from ..planning.saved import as_it_runs, saved_config
 from ..planning.spec import for_file, is_ours
 from ..weights import cache
 from ..weights.checkpoints.identifying import components_in
@@ -61,6 +60,11 @@ class Component:
     """With the plan of its layers."""
     load: Load | None = None
     """For a model that is not loaded yet."""
+
+    @property
+    def was_saved(self) -> bool:
+        """Whether it was saved quantized, so that the settings only say how it runs."""
+        return self.load is not None and self.load.weights.saved is not None
 
     @property
     def is_plain(self) -> bool:
@@ -121,7 +125,11 @@ class PipelinePlan:
             self.requests[name] = configs[name] = config
             built[name] = _build(self.saved[name], config)
         configs = share_out_patterns(configs, {name: blueprint for name, (blueprint, _) in built.items()})
-        autos = {name: (configs[name], built[name][0]) for name in self.requests if not self._is_decided(name)}
+        autos = {
+            name: (configs[name], built[name][0])
+            for name in self.requests
+            if not self._is_decided(name, built[name][1])
+        }
         for name in sorted(self.requests, key=autos.__contains__):
             if name == next(iter(autos), None):  # The sizes of the others are known by now.
                 others = {each: self.foresee(each)[0].model for each in self.saved if each not in autos} | self.loaded
@@ -161,8 +169,9 @@ class PipelinePlan:
         logger.warning(summary + download_note({name: each for name, each in files.items() if each is not None}))
         return self.choices
 
-    def _is_decided(self, name: str) -> bool:
-        return not isinstance(self.requests[name], AutoConfig) or job_of(self.loaded.get(name)) is not None
+    def _is_decided(self, name: str, weights: Weights | None) -> bool:
+        is_quantized = job_of(self.loaded.get(name)) if weights is None else weights.saved
+        return not isinstance(self.requests[name], AutoConfig) or is_quantized is not None
 
     def _component(self, config: BaseConfig, blueprint: Blueprint, weights: Weights | None) -> Component:
         if weights is not None:
@@ -184,8 +193,9 @@ class PipelinePlan:
         """What is loaded as it was saved is mapped from its files."""
         footprints = {}
         for name in self.saved:
+            is_as_saved = name not in self.quantized or self.quantized[name].was_saved
             with self.foresee(name)[0].tied() as model:
-                footprints[name] = footprint_of(name, model, will_be_mapped=name not in self.quantized)
+                footprints[name] = footprint_of(name, model, will_be_mapped=is_as_saved)
         return footprints | {name: footprint_of(name, each) for name, each in self.loaded.items() if is_movable(each)}
 
     def footprints_within(self, limits: Limits) -> dict[str, Footprint]:
@@ -246,15 +256,9 @@ def _build(source: Saved | nn.Module, config: BaseConfig | None) -> tuple[Bluepr
 def _as_saved(sources: Mapping[str, Saved], name: str) -> tuple[Blueprint, BaseConfig | None, Weights]:
     """A component that no setting applies to: dense, or quantized before it was saved."""
     blueprint, weights = _build(sources[name], None)
-    saved = getattr(blueprint.model.config, "quantization_config", None) or {}
-    kind = CONFIGS.get(saved.get("quant_method", ""))
-    config = None if kind is None else kind.from_dict(saved)
-    if config is not None and config.plan is not None:
-        restore_plan(blueprint, config.plan)
-    else:
-        apply_plan(blueprint, Plan())
+    saved = saved_config(getattr(blueprint.model.config, "quantization_config", None))
+    config = None if saved is None else as_it_runs(saved, blueprint)
+    apply_plan(blueprint, (config and config.plan) or Plan())
     if blueprint.ties:
-        markers = {unwrapped(f"{path}.weight") for path in packed_layers(blueprint.model)}  # Empty, and never tied.
-        keys = (key for key in weights.tensor_names() if unwrapped(key) not in markers)
-        blueprint.untie_stored([key.replace(".qweight", ".weight") for key in keys])
+        untie_saved(blueprint, weights.tensor_names())
     return blueprint, config, weights

@@ -17,7 +17,8 @@ from transformers.utils.quantization_config import QuantizationConfigMixin as Tr
 
 from .. import ggml
 from ..common.errors import InputError
-from ..products import DENSE
+from ..formats import FORMATS
+from ..products import DENSE, is_int8_fast
 from .block_types import block_type
 from .patterns import suggest, user_pattern_matches
 from .plan import Plan
@@ -26,6 +27,7 @@ FORMAT_VERSION = 2
 PACKAGE = "diffusers_omni_quant"  # Named in every saved config, for whoever finds a model that does not load.
 GGUF_SUFFIX, SAFETENSORS_SUFFIX = ".gguf", ".safetensors"
 QUANT_TYPES = (*ggml.ENCODABLE, *ggml.RECIPES)
+FILE_OR_TYPE = "GGUFConfig takes either gguf_model, a file to load, or quant_type, to quantize at load."
 
 Patterns = str | Iterable[str] | None
 Reference = str | os.PathLike[str]
@@ -126,9 +128,8 @@ class BaseConfig(QuantizationConfigMixin, TransformersConfigMixin):
         """The config to use, given the packed formats of its file."""
         return self
 
-    @property
-    def product(self) -> str:
-        """The product of every packed layer that need not be weight-only."""
+    def product_for(self, format: str, shape: tuple[int, ...]) -> str:
+        """The product of a packed layer that need not be weight-only."""
         raise NotImplementedError
 
     def format_for(self, name: str, published_name: str, columns: int) -> tuple[str | None, str]:
@@ -208,8 +209,7 @@ class _EightBitConfig(BaseConfig):
     format: ClassVar[str]
     activation_scheme: str
 
-    @property
-    def product(self) -> str:
+    def product_for(self, format: str, shape: tuple[int, ...]) -> str:
         return self.format.lower() if self.activation_scheme == "dynamic" else DENSE
 
     def format_for(self, name: str, published_name: str, columns: int) -> tuple[str | None, str]:
@@ -322,6 +322,7 @@ class GGUFConfig(BaseConfig):
         mmproj: Qwen2.5-VL's vision file, if it is not the one beside `gguf_model`.
         quant_type: In place of a file, the type or recipe to quantize the component's checkpoint to.
         compute: "exact" multiplies by the decoded weights. "int8" and "fp8" round them and the activations.
+            "auto" is "int8" for types under 8 bits where the GPU has that product, and otherwise "exact".
         modules_to_not_convert: Layer patterns to hold unquantized.
         modules_to_convert: Patterns of sensitive layers and token tables to pack too: with a file, to Q8_0.
         layer_types: With `quant_type`, another type for some layer patterns. The first match wins.
@@ -340,7 +341,7 @@ class GGUFConfig(BaseConfig):
         weights: Reference | None = None,
         mmproj: Reference | None = None,
         quant_type: str | None = None,
-        compute: str = "exact",
+        compute: str = "auto",
         modules_to_not_convert: Patterns = None,
         modules_to_convert: Patterns = None,
         layer_types: Mapping[str, str] | None = None,
@@ -352,8 +353,8 @@ class GGUFConfig(BaseConfig):
         super().__init__(
             Method.GGUF, weights, modules_to_not_convert, modules_to_convert, fused, trim, attention, cache
         )
-        if weights is None and (gguf_model is None) == (quant_type is None):
-            raise InputError("GGUFConfig takes either gguf_model, a file to load, or quant_type, to quantize at load.")
+        if weights is None and gguf_model is not None and quant_type is not None:
+            raise InputError(FILE_OR_TYPE)
         if weights is not None and gguf_model is not None:
             raise InputError("weights and gguf_model both name a file. Give one of them.")
         if mmproj is not None and ((gguf_model or weights) is None or trim):
@@ -362,7 +363,7 @@ class GGUFConfig(BaseConfig):
             raise InputError("layer_types maps layer patterns to types, and goes with quant_type.")
         self.gguf_model, self.mmproj = _reference("gguf_model", gguf_model), _reference("mmproj", mmproj)
         self.quant_type = None if quant_type is None else one_of("quant_type", quant_type, QUANT_TYPES)
-        self.compute = one_of("compute", compute, ("exact", "fp8", "int8"))
+        self.compute = one_of("compute", compute, ("auto", "exact", "fp8", "int8"))
         types = layer_types or {}
         self.layer_types = {pattern: one_of("type", types[pattern], QUANT_TYPES) for pattern in _patterns(types)}
 
@@ -370,9 +371,13 @@ class GGUFConfig(BaseConfig):
     def source(self) -> str | None:
         return self.weights or self.gguf_model
 
-    @property
-    def product(self) -> str:
-        return DENSE if self.compute == "exact" else self.compute
+    def product_for(self, format: str, shape: tuple[int, ...]) -> str:
+        if self.compute != "auto":
+            return DENSE if self.compute == "exact" else self.compute
+        # Rounding to 8 bits adds little to the error of a narrower type, and would double that of Q8_0.
+        rows, columns = shape
+        is_narrow = FORMATS[format].row_bytes(columns) < columns
+        return "int8" if is_narrow and is_int8_fast((rows, columns)) else DENSE
 
     def format_for(self, name: str, published_name: str, columns: int) -> tuple[str | None, str]:
         named = (kind for pattern, kind in self.layer_types.items() if user_pattern_matches(pattern, name))

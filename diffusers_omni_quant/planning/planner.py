@@ -12,10 +12,12 @@ from ..products import DENSE
 from ..weights.checkpoints.renaming import file_groups
 from ..weights.checkpoints.stored import Stored
 from .blueprint import Blueprint
-from .configs import BaseConfig
+from .configs import FILE_OR_TYPE, BaseConfig, GGUFConfig
 from .matching import inside
 from .patterns import abridged, matches_any, suggest_layers, user_pattern_matches
 from .plan import LayerPlan, Plan, damaged_plan
+
+_WEIGHT_ONLY, _FILE_ASKS = "weight-only: ", "the file asks for it"
 
 
 class NothingToQuantizeError(InputError):
@@ -32,6 +34,8 @@ def check_patterns(patterns: Iterable[str], layers: Iterable[str], owner: str) -
 
 
 def check_config(config: BaseConfig, blueprint: Blueprint) -> None:
+    if isinstance(config, GGUFConfig) and config.source is None and config.quant_type is None:
+        raise InputError(f"{FILE_OR_TYPE} It needs neither only for a model that was saved quantized.")
     check_patterns(config.patterns, blueprint.layers, blueprint.name)
     linears = [name for name, layer in blueprint.layers.items() if isinstance(layer, nn.Linear)]
     check_patterns(config.typed_patterns, linears, f"{blueprint.name} that is linear")
@@ -64,16 +68,28 @@ def _refusal(config: BaseConfig, blueprint: Blueprint, holders: list[str]) -> st
     return next(filter(None, (_cannot_pack(blueprint.layers[name]) for name in holders)), None)
 
 
-def _packed(format: str | None, product: str, note: str, weight_only: str | None) -> LayerPlan:
+def _packed(product: str, format: str, note: str, weight_only: str | None) -> LayerPlan:
     """`weight_only` is the reason, if the layer's activations are to stay unquantized."""
-    if format is not None and weight_only and product != DENSE:
-        note = "; ".join(filter(None, (note, f"weight-only: {weight_only}")))
-    return LayerPlan(format, product if format and not weight_only else DENSE, note)
+    # What a file asks for is noted whatever the product, since a saved model may run with another.
+    if weight_only and (product != DENSE or weight_only == _FILE_ASKS):
+        note = "; ".join(filter(None, (note, f"{_WEIGHT_ONLY}{weight_only}")))
+    return LayerPlan(format, DENSE if weight_only else product, note)
 
 
 def _encoded(config: BaseConfig, blueprint: Blueprint, name: str, published: str, weight_only: str | None) -> LayerPlan:
-    format, note = config.format_for(name, published, blueprint.shapes[f"{name}.weight"][1])
-    return _packed(format, config.product, note, weight_only)
+    shape = blueprint.shapes[f"{name}.weight"]
+    format, note = config.format_for(name, published, shape[1])
+    if format is None:
+        return LayerPlan(note=note)
+    return _packed(config.product_for(format, shape), format, note, weight_only)
+
+
+def _skip(config: BaseConfig, blueprint: Blueprint, holders: list[str]) -> str | None:
+    """Why a weight stays dense unless it is asked for, and is then weight-only."""
+    if len(holders) > 1:
+        return blueprint.default_skip(holders[0]) or "shares its weight"
+    is_typed = isinstance(blueprint.layers[holders[0]], nn.Linear) and _match(config.typed_patterns, holders)
+    return None if is_typed else blueprint.default_skip(holders[0])
 
 
 def plan_online(config: BaseConfig, blueprint: Blueprint, absent: dict[str, str]) -> Plan:
@@ -81,13 +97,7 @@ def plan_online(config: BaseConfig, blueprint: Blueprint, absent: dict[str, str]
     groups = file_groups(list(blueprint.layers), blueprint.family) if blueprint.family.architecture else ()
     published = {name: source for source, names, _ in groups for name in names}
     for name, holders in _weights(blueprint, absent):
-        skip = blueprint.default_skip(name) or ("shares its weight" if len(holders) > 1 else None)
-        if (
-            len(holders) == 1
-            and isinstance(blueprint.layers[name], nn.Linear)
-            and _match(config.typed_patterns, holders)
-        ):
-            skip = None
+        skip = _skip(config, blueprint, holders)
         wanted = _match(config.modules_to_convert, holders) or (
             config.packs_modulation and blueprint.is_modulation(name)
         )
@@ -113,11 +123,25 @@ def plan_from_file(
         elif reason := _refusal(config, blueprint, holders):
             layer = LayerPlan(note=reason)
         elif stored.packed:
-            layer = _packed(stored.format, config.product, "", "the file asks for it" if stored.weight_only else skip)
+            product = config.product_for(stored.format, blueprint.shapes[f"{name}.weight"])
+            layer = _packed(product, stored.format, "", _FILE_ASKS if stored.weight_only else skip)
         else:
             layer = _encoded(config, blueprint, name, name, skip)
         layers |= dict.fromkeys(holders, layer)
     return Plan(layers, absent)
+
+
+def with_products(saved: Plan, config: BaseConfig, blueprint: Blueprint) -> Plan:
+    """The plan of the same weights, with the products of `config`."""
+    layers = dict(saved.layers)
+    for name, holders in _weights(blueprint, saved.absent):
+        if (layer := layers.get(name)) is None or layer.format is None:
+            continue
+        product = config.product_for(layer.format, blueprint.shapes[f"{name}.weight"])
+        if product != layer.product and _WEIGHT_ONLY not in layer.note:
+            skip = _skip(config, blueprint, holders) if layer.product == DENSE else None
+            layers |= dict.fromkeys(layers.keys() & holders, _packed(product, layer.format, layer.note, skip))
+    return Plan(layers, saved.absent, error_shares=saved.error_shares)
 
 
 def check_saved(plan: Plan, blueprint: Blueprint) -> None:

@@ -2,7 +2,7 @@
 
 from .dense import Dense
 from .fp8 import FP8
-from .int8 import INT8
+from .int8 import INT8, is_int8_fast
 from .low_rank import LowRank, add_low_rank, project_down
 from .product import Activations, Product, Update
 
@@ -15,6 +15,7 @@ __all__ = [
     "Product",
     "Update",
     "add_low_rank",
+    "is_int8_fast",
     "project_down",
 ]
 

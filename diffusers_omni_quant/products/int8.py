@@ -23,3 +23,9 @@ class INT8(EightBitProduct):
         if shape[1] >= int8_gemm.MOST_COLUMNS:
             return f"a sum of {shape[1]} INT8 products could overflow"
         return int8_gemm.int8_obstacle(device)
+
+
+def is_int8_fast(shape: tuple[int, int]) -> bool:
+    """Whether this machine's GPU multiplies by such a weight faster in INT8 than in 16 bits."""
+    device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+    return INT8().obstacle(shape, device) is None and not int8_gemm.has_slow_int8(device)

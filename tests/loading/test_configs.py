@@ -48,7 +48,6 @@ def test_a_later_format_version_asks_for_an_upgrade():
 @pytest.mark.parametrize(
     ("kind", "arguments", "message"),
     [
-        (GGUFConfig, {}, "either gguf_model"),
         (GGUFConfig, {"gguf_model": "a.gguf", "quant_type": "Q4_K"}, "either gguf_model"),
         (GGUFConfig, {"gguf_model": 3}, "a path or a Hub reference"),
         (GGUFConfig, {"quant_type": "q4_km"}, "Did you mean 'Q4_K_M'"),
@@ -100,7 +99,6 @@ def test_each_form_of_settings(spec, expected, as_text):
     ("spec", "message"),
     [
         ("fp9", "Did you mean 'fp8'"),
-        ("gguf", "either gguf_model"),
         ({"method": "fp8", "ignore_layers": []}, "Did you mean 'ignored_layers'"),
         ({"methd": "fp8"}, "Did you mean 'method'"),
         ({"ignored_layers": ["to_q"]}, 'needs a "method"'),

@@ -19,7 +19,7 @@ from torch import nn
 from ...common.private import private
 from ...families import Family, family_named
 from ...families.minimax_h3 import TIME_TABLE_ROWS
-from ...loading.opening import Weights, hub_arguments, refuse_if_quantized
+from ...loading.opening import Weights, hub_arguments
 from ...planning.blueprint import Blueprint
 from ...planning.configs import BaseConfig
 from ...planning.patterns import matches_any
@@ -121,11 +121,10 @@ def _computed_buffers(model: Any, names: Collection[str]) -> dict[str, torch.Ten
 def _read(
     model_class: Any, location: Any, config: BaseConfig | None, weights: Weights, kwargs: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """The model's config. Given a quantization config it must have none, unless a file replaces its weights."""
+    """The model's config. Given a quantization config, it is that of the dense model."""
     model_config = dict(model_class.load_config(location, **hub_arguments(kwargs)))
     if config is not None:
-        existing = model_config.pop("quantization_config", None)
-        refuse_if_quantized(config.source is None and existing, Path(location, kwargs.get("subfolder") or ""))
+        weights.note_saved(model_config.pop("quantization_config", None), config)
         if config.source is not None:
             model_config |= _settings_from(weights.checkpoint, family_of(model_class))
     return model_config

@@ -49,7 +49,6 @@ class OmniDiffusersQuantizer(SharedQuantizer, DiffusersQuantizer):
 
     def __init__(self, quantization_config: BaseConfig, **kwargs: Any) -> None:
         DiffusersQuantizer.__init__(self, quantization_config, **kwargs)
-        self.require_plan_if_saved()
         self._files: list[str] = []
         self._pending: _LazyStateDict | None = None
 

@@ -16,7 +16,7 @@ from transformers import GenerationConfig, PreTrainedConfig
 from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_NAME, WEIGHTS_NAME, cached_file
 
 from ...families import Family, family_named
-from ...loading.opening import Weights, hub_arguments, refuse_if_quantized
+from ...loading.opening import Weights, hub_arguments
 from ...planning.blueprint import Blueprint
 from ...planning.configs import BaseConfig
 from ...planning.patterns import matches_any
@@ -70,7 +70,7 @@ def _config_file(location: Any, kwargs: Mapping[str, Any]) -> Any:
     return file
 
 
-def _read_config(model_class: Any, location: Any, config: BaseConfig | None, kwargs: dict[str, Any]) -> Any:
+def _read_config(model_class: Any, location: Any, kwargs: dict[str, Any]) -> Any:
     """Takes out of `kwargs` those that override the model's config, as `from_pretrained` would."""
     given = kwargs.pop("config", None)
     if isinstance(given, PreTrainedConfig):
@@ -79,16 +79,16 @@ def _read_config(model_class: Any, location: Any, config: BaseConfig | None, kwa
         model_config = model_class.config_class.from_pretrained(_config_file(given or location, kwargs))
         for key in (kwargs.keys() & model_config.to_dict().keys()) - {"dtype", "torch_dtype"}:
             setattr(model_config, key, kwargs.pop(key))
-    if config is not None:
-        existing = model_config.__dict__.pop("quantization_config", None)
-        refuse_if_quantized(config.source is None and existing, Path(location or "", kwargs.get("subfolder") or ""))
     return model_config
 
 
 def _weights(model_config: Any, location: Any, config: BaseConfig | None, kwargs: Mapping[str, Any]) -> Weights:
     explicit = getattr(model_config, "transformers_weights", "") or ""
     names = WeightNames(explicit.removesuffix(".index.json") or SAFE_WEIGHTS_NAME, WEIGHTS_NAME, prefers_index=False)
-    return Weights(config, family_of(model_config), location, names, kwargs)
+    weights = Weights(config, family_of(model_config), location, names, kwargs)
+    if config is not None:
+        weights.note_saved(vars(model_config).pop("quantization_config", None), config)
+    return weights
 
 
 def _dtype(model_config: Any, weights: Weights, *given: Any) -> torch.dtype:
@@ -102,7 +102,7 @@ def build(
     model_class: Any, location: Any, config: BaseConfig | None, kwargs: Mapping[str, Any]
 ) -> tuple[Blueprint, Weights]:
     """The model as `from_pretrained` would build it from these arguments, with no weights yet."""
-    model_config = _read_config(model_class, location, config, hub_arguments(kwargs))
+    model_config = _read_config(model_class, location, hub_arguments(kwargs))
     weights = _weights(model_config, location, config, kwargs)
     dtype = _dtype(model_config, weights, kwargs.get("dtype"))
     with torch.device("meta"):
@@ -118,7 +118,7 @@ def load(original: Callable[..., Any], model_class: Any, location: Any, config: 
     if planned := current_request().load:
         model_config, weights = planned.blueprint.model.config, planned.weights
     else:
-        model_config = _read_config(model_class, location, config, kwargs)
+        model_config = _read_config(model_class, location, kwargs)
         weights = _weights(model_config, location, config, kwargs)
     if config.source is None and (given := kwargs.pop("state_dict", None)) is not None:
         weights.checkpoint = Checkpoint("The state dict", {name: in_memory(tensor) for name, tensor in given.items()})

@@ -69,7 +69,6 @@ def _wrap_reading() -> None:
 class OmniTransformersQuantizer(SharedQuantizer, HfQuantizer):
     def __init__(self, quantization_config: BaseConfig, **kwargs: Any) -> None:
         HfQuantizer.__init__(self, quantization_config, **kwargs)
-        self.require_plan_if_saved()
         self._float32_lists: dict[str, Any] = {}
 
     def is_serializable(self, *args: Any, **kwargs: Any) -> bool:
@@ -95,7 +94,7 @@ class OmniTransformersQuantizer(SharedQuantizer, HfQuantizer):
             return original(model, state_dict, files, *others)
         was_saved = self.pre_quantized
         if was_saved:
-            if self._arrival.may_stay_in_files:
+            if self._arrival.may_stay_in_files and self._has_saved_products:
                 return original(model, state_dict, files, *others)
             state_dict, files = vars(self).pop("_saved_entries"), None
         with contextlib.ExitStack() as stack, without_transformers_bars():
