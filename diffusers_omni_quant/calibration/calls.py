@@ -32,7 +32,7 @@ class Calls:
         self._seen += 1
         place = self._seen - 1 if self._seen <= self._most else self._random.randrange(self._seen)
         if place < self._most:
-            # Serialized, a call waits in host memory, and an attention cache in it stays as it is now.
+            # Serialized, a call waits in CPU memory, and an attention cache in it stays as it is now.
             torch.save((args, kwargs), buffer := io.BytesIO())
             self._kept[place : place + 1] = [buffer.getvalue()]
 

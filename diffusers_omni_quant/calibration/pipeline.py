@@ -133,15 +133,15 @@ def _workspace(pipe: Any, calibrations: Sequence[Calibration]) -> Iterator[Works
         workspace = Workspace(limits.card.device, half - half // 8)  # The rest is for a layer's inputs in float32.
         gpu, set_aside = half, 0
     else:
-        workspace, gpu, set_aside = Workspace(torch.device("cpu"), limits.host // 4), limits.gpu, needed
+        workspace, gpu, set_aside = Workspace(torch.device("cpu"), limits.cpu // 4), limits.gpu, needed
         if limits.card is not None:
             warnings.warn(f"Rounding on the CPU, which is slow: a GPU needs {size_text(2 * needed)}.", stacklevel=4)
-    # The results and one batch of moments wait in host memory, so the weights cannot have all of it.
+    # The results and one batch of moments wait in CPU memory, so the weights cannot have all of it.
     set_aside += min(workspace.size, max(each.moments_size for each in calibrations))
     set_aside += sum(each.result_size for each in calibrations)
     index = 0 if limits.card is None else limits.card.device.index or 0
     try:
-        fit(pipe, {index: gpu, "cpu": min(limits.host, max(limits_for(models, None).host - set_aside, 0))})
+        fit(pipe, {index: gpu, "cpu": min(limits.cpu, max(limits_for(models, None).cpu - set_aside, 0))})
         leave_room(models, limits.gpu - gpu)
         yield workspace
     finally:

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves
 
 from .. import ggml
+from ..common.private import tree_leaves
 from .calls import Calls
 from .moments import Moments
 from .rounding import calibrated, weight_errors

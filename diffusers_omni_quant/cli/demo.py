@@ -32,14 +32,14 @@ def add_arguments(parser: ArgumentParser) -> None:
 @contextmanager
 def _no_loading_bars() -> Iterator[None]:
     """The miniature loads in a blink, and ten finished bars would bury the tables."""
-    shown = [host for host in (diffusers_logging, transformers_logging) if host.is_progress_bar_enabled()]
-    for host in shown:
-        host.disable_progress_bar()
+    shown = [library for library in (diffusers_logging, transformers_logging) if library.is_progress_bar_enabled()]
+    for library in shown:
+        library.disable_progress_bar()
     try:
         yield
     finally:
-        for host in shown:
-            host.enable_progress_bar()
+        for library in shown:
+            library.enable_progress_bar()
 
 
 def run(options: Namespace) -> int:

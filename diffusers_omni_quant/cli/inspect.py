@@ -33,7 +33,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--gpu-memory", type=flags.size, metavar="SIZE", help="such as 8GiB (default: what is free here)"
     )
-    parser.add_argument("--host-memory", type=flags.size, metavar="SIZE", help="the same for the host")
+    parser.add_argument("--host-memory", type=flags.size, metavar="SIZE", help="the same for the CPU")
 
 
 def _placement(footprints: Footprints, limits: Limits) -> tuple[dict[str, Any], str]:
@@ -41,13 +41,13 @@ def _placement(footprints: Footprints, limits: Limits) -> tuple[dict[str, Any], 
     reserve = max(each.activations for each in footprints.values())
     data: dict[str, Any] = {
         "gpu_bytes": limits.gpu,
-        "host_bytes": limits.host,
+        "host_bytes": limits.cpu,
         "activation_bytes": reserve,
         "fits": True,
     }
     needs = f"A typical call needs about {size_text(reserve)} more."
     try:
-        homes = assign_homes(footprints, limits.gpu, limits.host, has_folder=False)
+        homes = assign_homes(footprints, limits.gpu, limits.cpu, has_folder=False)
     except InputError as error:
         return data | {"fits": False}, f"{needs} {error}"
     on_disk = sum(part.in_file for part, home in homes.items() if home is Home.FILE)
@@ -56,7 +56,7 @@ def _placement(footprints: Footprints, limits: Limits) -> tuple[dict[str, Any], 
         return data, f"{needs} All of it fits in {size_text(limits.gpu)} of GPU memory."
     files = f", and {size_text(on_disk)} are read from their files" if on_disk else ""
     streamed = (
-        f"With {size_text(limits.gpu)} of GPU memory, {size_text(host_bytes(homes))} of weights wait in host memory"
+        f"With {size_text(limits.gpu)} of GPU memory, {size_text(host_bytes(homes))} of weights wait in CPU memory"
     )
     return data, f"{needs} {streamed}{files}."
 
@@ -78,10 +78,10 @@ def _lines_to_paste(options: Namespace, spec: Spec | None) -> str:
 
 def _show_plan(options: Namespace, spec: Spec | None) -> None:
     check_sources(options.model)
-    host = None if options.host_memory is None else {"cpu": options.host_memory}
+    cpu = None if options.host_memory is None else {"cpu": options.host_memory}
     limits, machine = (
         each if options.gpu_memory is None else replace(each, gpu=options.gpu_memory)
-        for each in (take_limits(host), machine_limits(host))
+        for each in (take_limits(cpu), machine_limits(cpu))
     )
     plan = foresee_pipeline(options.model, spec, limits=limits, machine=machine)
     code = _lines_to_paste(options, with_choices(spec, plan.choices) if plan.choices else spec)

@@ -1,4 +1,4 @@
-"""Takes host memory for weights, and gives it back."""
+"""Takes CPU memory for weights, and gives it back."""
 
 from __future__ import annotations
 

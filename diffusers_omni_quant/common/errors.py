@@ -1,4 +1,4 @@
-"""The error for a mistake in what the user gave, as opposed to a fault of this package or of a host library."""
+"""The error for a mistake in what the user gave, as opposed to a fault of this package or of a library."""
 
 from __future__ import annotations
 

@@ -6,6 +6,11 @@ import importlib
 import warnings
 from typing import Any
 
+# torch has no public name for these, and nothing here could do without them.
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
+
+__all__ = ["private", "tree_flatten", "tree_leaves", "tree_map", "tree_map_only", "tree_unflatten"]
+
 _mentioned: set[str] = set()
 
 

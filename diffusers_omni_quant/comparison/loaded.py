@@ -17,7 +17,7 @@ from ..placement import is_placed, park
 
 @contextlib.contextmanager
 def parked(pipe: Any) -> Iterator[None]:
-    """Meanwhile its weights are in host memory, so that each run has the GPU to itself."""
+    """Meanwhile its weights are in CPU memory, so that each run has the GPU to itself."""
     models = {name: model for name, model in models_of(pipe).items() if not is_placed(model)}
     places = {name: {parameter.device for parameter in model.parameters()} for name, model in models.items()}
     for name, devices in places.items():

@@ -7,7 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map
+
+from ..common.private import tree_flatten, tree_leaves, tree_map
 
 _TOLERANCE = 0.1  # Of what the block adds. The two forwards round activations to 8 bits at slightly different values.
 

@@ -1,4 +1,4 @@
-"""Attention in a fused block: ours in 8 bits where that is asked for and covers the call, and otherwise the host's."""
+"""Attention in a fused block: ours in 8 bits where that is asked for and covers the call, or else the stock one."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ dispatch_attention_fn = private(_DISPATCH, "dispatch_attention_fn", "fused diffu
 _BACKENDS = private(_DISPATCH, "_AttentionBackendRegistry", "8-bit attention")
 
 FEWEST_TOKENS = 4096  # Below this, rounding the keys and values is likely to cost more than it saves.
-_ATTRIBUTE = "_int8_attention"  # On an attention module: why its last call was the host's, or "".
+_ATTRIBUTE = "_int8_attention"  # On an attention module: why its last call was the stock one, or "".
 
 
 def ask_for_int8(block: nn.Module) -> None:
@@ -34,7 +34,7 @@ def attention_note(block: nn.Module, device: torch.device) -> str:
         groups.setdefault(_device_obstacle(device) or last, []).append(name)
     form = f", in its portable form: {failed}" if (failed := failure(HOPPER_FORM)) else ""
     return "; ".join(
-        f"the host's attention in {', '.join(names)}: {obstacle}"
+        f"the stock attention in {', '.join(names)}: {obstacle}"
         if obstacle
         else f"8-bit attention in {', '.join(names)}{form}"
         for obstacle, names in groups.items()

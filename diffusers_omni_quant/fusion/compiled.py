@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
 
+from ..common.private import tree_map_only
 from ..kernels.runtime import triton_obstacle
 from .agreement import agree, kind_of
 from .blocks import modules_of

@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from ..common.private import tree_flatten, tree_unflatten
 from .graph_attention import use_int8_attention
 
 _FEWEST_TOKENS = 16  # A shorter axis is taken for a batch, or for the parts of a modulation, until it changes.

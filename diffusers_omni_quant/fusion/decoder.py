@@ -45,7 +45,7 @@ def layer_forward(
 ) -> Any:
     """`past_key_values` is the name of `cache` before transformers 5.24."""
     x, attn, mlp = hidden_states, layer.self_attn, layer.mlp
-    implementation = attn.config._attn_implementation
+    implementation = private(attn.config, "_attn_implementation", "fused text encoders")
     obstacle = _obstacle(attn, mlp.act_fn, implementation, kwargs)
     if obstacle or position_embeddings is None:
         return obstacle or "no rotary embedding"

@@ -1,4 +1,4 @@
-"""Tells whether a host library's code is the code that a fused forward was written against."""
+"""Tells whether a library's code is the code that a fused forward was written against."""
 
 from __future__ import annotations
 

@@ -19,7 +19,7 @@ ATTRIBUTE = "_fused_forward"  # Hooks wrap `forward` itself, and hide what it wa
 
 
 class BlockForward:
-    """The block's class stays the host's, since caches and compilation look blocks up by it."""
+    """The block's class stays the library's, since caches and compilation look blocks up by it."""
 
     def __init__(self, block: nn.Module) -> None:
         self.owner, self.replays = Backlink(block), Replays()

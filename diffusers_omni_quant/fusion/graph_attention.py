@@ -38,7 +38,7 @@ def use_int8_attention(graph: torch.fx.GraphModule) -> str:
     for node in graph.graph.find_nodes(op="call_function", target=functional.scaled_dot_product_attention):
         given = dict(zip(_NAMES, node.args, strict=False)) | node.kwargs
         if obstacle := _call_obstacle(given):
-            notes.append(f"the host's attention where {obstacle}")
+            notes.append(f"the stock attention where {obstacle}")
         else:
             notes.append("8-bit attention")
             node.target, node.args, node.kwargs = _attend, tuple(given.get(name) for name in _NAMES[:4]), {}

@@ -24,7 +24,7 @@ from .forward import BlockForward, warn_once
 from .projection import is_hooked, projection_obstacle
 
 Structure = tuple[tuple[str, type, "Structure"], ...]
-# Gradients are off in a fused forward, and tracking its views would take a tenth of a small block's time on the host.
+# Gradients are off in a fused forward, and tracking its views would take a tenth of a small block's time on the CPU.
 _WITHOUT_VIEW_TRACKING = private(torch._C, "_AutoDispatchBelowADInplaceOrView", "quick views in fused blocks")
 
 
@@ -35,7 +35,7 @@ class Fusion:
     forward: Callable[..., Any]
     """Has the stock signature. For arguments that it does not cover, it returns the reason as a string."""
     replaces: tuple[str, ...]
-    """The host's functions whose work `forward` does, as named in the block's module."""
+    """The library's functions whose work `forward` does, as named in the block's module."""
     fingerprints: tuple[str, ...]
     """Those functions' fingerprints in the releases that `forward` is tested against."""
     processors: tuple[str, ...] = ()

@@ -16,9 +16,9 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.modules import module as module_internals
-from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from ..common.cuda_graphs import Graph, RefusedError
+from ..common.private import tree_flatten, tree_map_only, tree_unflatten
 from .state import OpaqueError, State, call_of, state_of
 
 Forward = Callable[[tuple[Any, ...], dict[str, Any]], Any]  # Returns a string, the reason, if it declines a call.

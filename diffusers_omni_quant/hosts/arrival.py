@@ -23,12 +23,12 @@ class Arrival:
         self.keys = list(supply.sources)
         """Of the state dict, in the order in which to take them."""
         self.is_placed = landing is not None
-        """Then the tensors are in their places, and the host library must not move them."""
+        """Then the tensors are in their places, and the library must not move them."""
         self.device_map: Any = None
         supply.destination = self._destination
 
     def _mapped_device(self, key: str) -> torch.device:
-        """Where the host library will put a tensor, or the CPU."""
+        """Where the library will put a tensor, or the CPU."""
         devices = self.device_map if isinstance(self.device_map, Mapping) else {}
         while key and key not in devices:
             key = key.rpartition(".")[0]

@@ -1,4 +1,4 @@
-"""Lets a pipeline build and plan all its models before it reads a weight, and the hosts fill those same models."""
+"""Lets a pipeline build and plan all its models before it reads a weight, and the libraries fill those same models."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from ..placement import Landing
 
 @dataclass(frozen=True)
 class Request:
-    """What a wrapped `from_pretrained` knows and the host will not pass on to the quantizer that it builds."""
+    """What a wrapped `from_pretrained` knows and the library will not pass on to the quantizer that it builds."""
 
     load: Load | None = None
     """The model, if a pipeline has built and planned it already."""
@@ -46,7 +46,7 @@ def requesting(**details: Any) -> Iterator[None]:
 
 
 def class_to_call(model_class: type, load: Load | None) -> type:
-    """The hosts make a model by calling its class. If it is built already, they get a class that hands it over."""
+    """The libraries make a model by calling its class. If it is built already, they get a class that hands it over."""
     if load is None:
         return model_class
     built = [load.blueprint.model]  # Taken out on use: a class lives on until the cycle collector runs.

@@ -1,22 +1,22 @@
-"""Methods of the hosts that read a model's parameters as if they were dense, or move them."""
+"""Methods of the libraries that read a model's parameters as if they were dense, or move them."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Any
 
-from diffusers.configuration_utils import FrozenDict
 from torch import nn
 
 from ..fusion import drop_graphs
 from ..layers import packed_layers
 from ..layers.base import dense_state_dicts
+from .models import drop_from_config
 
 
 def num_parameters(
     original: Callable[..., int], model: Any, only_trainable: bool = False, exclude_embeddings: bool = False
 ) -> int:
-    """The dense model's count. The hosts count packed bytes, and know a token table by the name `weight`."""
+    """The dense model's count. The libraries count packed bytes, and know a token table by the name `weight`."""
     count = original(model, only_trainable, exclude_embeddings)
     layers = () if only_trainable else reversed(packed_layers(model).values())
     for layer in {id(layer.qweight): layer for layer in layers}.values():  # Of tied layers, the first.
@@ -38,5 +38,5 @@ def from_model(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return original(*args, **kwargs)
     with dense_state_dicts():
         made = original(*args, **kwargs)
-    made._internal_dict = FrozenDict({key: value for key, value in made.config.items() if key != "quantization_config"})
+    drop_from_config(made, "quantization_config")
     return made

@@ -6,9 +6,11 @@ from typing import Any
 
 import torch
 
+from ..common.private import private
 from ..layers import packed_layers
 
 _DEFAULT_RECOMPILE_LIMIT = 8
+_FEATURE = "room for compiling blocks of mixed formats"
 
 
 def allow_a_graph_per_kind(model: Any) -> None:
@@ -20,7 +22,7 @@ def allow_a_graph_per_kind(model: Any) -> None:
     kinds = {
         (type(block), *((layer.format, layer.code, name) for name, layer in packed_layers(block).items()))
         for block in model.modules()
-        if type(block).__name__ in model._repeated_blocks
+        if type(block).__name__ in (private(model, "_repeated_blocks", _FEATURE) or ())
     }
     config = torch._dynamo.config
     config.recompile_limit = max(config.recompile_limit, _DEFAULT_RECOMPILE_LIMIT * len(kinds))

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
+from diffusers.configuration_utils import FrozenDict
 from torch import nn
 
 from ..common.forwards import diffusers_hooks
@@ -23,6 +25,16 @@ def is_modular(pipeline: Any) -> bool:
 def components_of(pipeline: Any) -> dict[str, Any]:
     """Not by `components`, which raises for a pipeline that has an argument it did not register."""
     return {name: part for name, part in vars(pipeline).items() if name in pipeline.config}
+
+
+def set_config(owner: Any, config: Mapping[str, Any]) -> None:
+    """diffusers can add to a config, and has no way to take a key out of one."""
+    if private(owner, "_internal_dict", "taking keys out of configs") is not None:
+        vars(owner)["_internal_dict"] = FrozenDict(config)
+
+
+def drop_from_config(owner: Any, key: str) -> None:
+    set_config(owner, {each: value for each, value in owner.config.items() if each != key})
 
 
 def models_of(pipeline_or_model: Any) -> dict[str, Any]:

@@ -52,7 +52,7 @@ class SharedQuantizer:
     _has_saved_products = True
 
     def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
-        """The hosts call this again once they have worked out a map by module."""
+        """The libraries call this again once they have worked out a map by module."""
         self._device_map = device_map
         if self._arrival is not None:
             self._arrival.device_map = device_map
@@ -112,7 +112,7 @@ class SharedQuantizer:
             layer.loaded = True
             if isinstance(layer, QuantizedLinear) and not layer.qweight.is_meta:
                 layer.to(layer.qweight.device)  # Brings along the fused adapters of a saved model.
-        # The hosts read this flag as "cannot be cast", and would refuse `.to(dtype)`, `.half()` and `from_pipe`.
+        # The libraries read this flag as "cannot be cast", and would refuse `.to(dtype)`, `.half()` and `from_pipe`.
         model.is_quantized = False
 
     def make_dense(self, model: nn.Module) -> None:

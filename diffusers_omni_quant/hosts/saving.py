@@ -1,4 +1,4 @@
-"""What `save_pretrained` needs besides the hosts' own work."""
+"""What `save_pretrained` needs besides the libraries' own work."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from typing import Any
 
 import diffusers
 import transformers
-from diffusers.configuration_utils import ConfigMixin, FrozenDict
+from diffusers.configuration_utils import ConfigMixin
 from torch import nn
 
 from ..common.errors import InputError, printable
@@ -23,7 +23,7 @@ from ..common.private import private
 from ..common.staging import staged
 from ..common.strict_json import parse_json
 from ..common.switching import recover
-from .models import components_of, config_of, is_pipeline, models_of, quantized_models
+from .models import components_of, config_of, drop_from_config, is_pipeline, models_of, quantized_models, set_config
 from .savable import check_savable, has_our_layers
 from .wrapping import wrap
 
@@ -53,7 +53,7 @@ def save_pretrained(original: Callable[..., Any], saved: Any, /, *args: Any, **k
             check_savable(model, name if is_pipeline(saved) else type(model).__name__)
         for name, model in quantized_models(saved).items():
             _check_place(model, folder / name if is_pipeline(saved) else folder, variant)
-    # The hosts delete old shards before they write, and write the config before the weights.
+    # The libraries delete old shards before they write, and write the config before the weights.
     with staged(folder, lambda new: _outdated_weights(new, folder)) as new, _without_local_paths(saved):
         given.arguments["save_directory"], token = str(new), _stage.set(new)
         try:
@@ -122,17 +122,17 @@ def _without_local_paths(saved: Any) -> Iterator[None]:
     """diffusers writes the folder that each model came from into its config."""
     owners = [saved] if isinstance(saved, nn.Module) else [saved, *components_of(saved).values()]
     local = [
-        (owner, owner._internal_dict)
+        (owner, owner.config)
         for owner in owners
-        if isinstance(owner, ConfigMixin) and _is_local(vars(owner).get("_internal_dict", {}).get("_name_or_path"))
+        if isinstance(owner, ConfigMixin) and _is_local(getattr(owner, "config", {}).get("_name_or_path"))
     ]
-    for owner, config in local:
-        owner._internal_dict = FrozenDict({key: value for key, value in config.items() if key != "_name_or_path"})
+    for owner, _ in local:
+        drop_from_config(owner, "_name_or_path")
     try:
         yield
     finally:
         for owner, config in local:
-            owner._internal_dict = config
+            set_config(owner, config)
 
 
 def _is_local(name: Any) -> bool:

@@ -3,7 +3,7 @@
 The portable form takes any shape and layout, and INT8 or E4M3. Large products on Hopper take the form in
 `scaled_gemm_hopper.py`. Sums of integers are exact, so the form and the tiles never change an INT8 result.
 
-`rows` is [..., depth], and `weight` holds bytes of the same type, whatever its own dtype: each view costs the host.
+`rows` is [..., depth], and `weight` holds bytes of the same type, whatever its own dtype: each view costs CPU time.
 With `hidden` of [..., rank] and `up` of [width, rank], the epilogue also adds `hidden @ up.T`, which is an adapter's
 second half. The output is then written once, and rounded once.
 """

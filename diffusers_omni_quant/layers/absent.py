@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ..common.private import tree_leaves, tree_map_only
 
 
 class MissingPartError(RuntimeError):

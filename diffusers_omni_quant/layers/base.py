@@ -3,7 +3,7 @@
 The payload is plain integer tensors: the parameter `qweight` (bytes) and, where needed, `scale` (float32 viewed as
 int32). Offloading, sharding and saving then move them like any other, and `.to(dtype)` leaves them alone. `scale` is a
 buffer because QLoRA recipes convert every 1-D parameter to float32, by value.
-`weight` is a read-only stand-in with the logical shape and dtype, because much host code looks at those.
+`weight` is a read-only stand-in with the logical shape and dtype, because much of diffusers looks at those.
 """
 
 from __future__ import annotations
@@ -15,8 +15,8 @@ from typing import Any, NoReturn, Self
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ..common.private import tree_leaves, tree_map_only
 from ..formats import FORMATS, Payload
 from ..kernels.rows import RowCode
 
@@ -112,7 +112,7 @@ class PackedWeight(nn.Module):
         self._is_hf_initialized = True
 
     def payload(self) -> Payload:
-        # Read as attributes, each would first fail the ordinary lookup, and small blocks wait for the host.
+        # Read as attributes, each would first fail the ordinary lookup, and small blocks wait for the CPU.
         scale, qweight = self._buffers["scale"], self._parameters["qweight"]
         assert qweight is not None
         return Payload(qweight, None if scale is None else scale.view(torch.float32))
@@ -142,7 +142,7 @@ class PackedWeight(nn.Module):
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         # An empty `weight` makes a load without this package fail on its shape, where a missing one would only
-        # warn. FLUX.1's LoRA loader reads the key too. While loading, the hosts would look for its parameter.
+        # warn. FLUX.1's LoRA loader reads the key too. While loading, the libraries would look for its parameter.
         if self.loaded:
             destination[prefix + "weight"] = torch.empty(0, dtype=self.compute_dtype)
             destination.update({prefix + key: tensor for key, tensor in self._extra_state().items()})

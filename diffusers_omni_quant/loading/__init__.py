@@ -1,1 +1,1 @@
-"""Opens a model's files and applies its plan, with no knowledge of the host libraries' loaders."""
+"""Opens a model's files and applies its plan, with no knowledge of the loaders of diffusers and transformers."""

@@ -66,7 +66,7 @@ def _open_named(config: BaseConfig, family: Family, options: sources.HubOptions)
 
 
 class Weights:
-    """Nothing is opened until it is asked for. `names` are those that the model's host gives its weight files."""
+    """Nothing is opened until it is asked for. `names` are those that the model's library gives its weight files."""
 
     def __init__(
         self,

@@ -69,7 +69,7 @@ def as_packed(layers: Mapping[str, PackedWeight], saved: Mapping[str, Stored]) -
 
 
 def _check_layout(name: str, layer: PackedWeight, checkpoint: Checkpoint) -> None:
-    """The hosts would convert a payload of another dtype by value."""
+    """The libraries would convert a payload of another dtype by value."""
     for key, wanted in (("qweight", layer.qweight), *layer.named_buffers(recurse=False)):
         found: Stored | None = checkpoint.tensors.get(f"{name}.{key}")
         if found is None:

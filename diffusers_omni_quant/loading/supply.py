@@ -1,4 +1,4 @@
-"""Supplies a planned model's state dict, whose entries are in final form and are made as the host library asks."""
+"""Supplies a planned model's state dict, whose entries are in final form and are made as the library asks."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class Supply:
         self._layers = {f"{name}.weight": layer for name, layer in packed_layers(model).items()}
         self._parameters = dict(model.named_parameters(remove_duplicate=False))
         sources = {self._key(name): name for name in tensors}
-        # Layers that share their bytes each get the scales, since the hosts tie only parameters.
+        # Layers that share their bytes each get the scales, since the libraries tie only parameters.
         for name, layer in self._layers.items():
             if layer.scale is not None and (source := ties.get(name, name)) in tensors and source in self._layers:
                 sources.setdefault(name.removesuffix("weight") + "scale", source)
@@ -54,7 +54,7 @@ class Supply:
         return name.removesuffix("weight") + "qweight" if name in self._layers else name
 
     def layout(self, key: str) -> tuple[tuple[int, ...], torch.dtype]:
-        """Parameters come in their final dtype. The hosts have their own rules for buffers."""
+        """Parameters come in their final dtype. The libraries have their own rules for buffers."""
         stored = self._tensors[name := self.sources[key]]
         if key != self._key(name):
             return (stored.rows,), torch.int32
@@ -105,7 +105,7 @@ class Supply:
                 raise InputError(self._complaint(name, self._tensors[name]))
 
     def take(self, key: str) -> torch.Tensor:
-        """Each key once. The tensor is not kept, so that the host can write it to disk and free it."""
+        """Each key once. The tensor is not kept, so that the library can write it to disk and free it."""
         self._making = self._making or self._make()
         while key not in self._ready:
             next(self._making)

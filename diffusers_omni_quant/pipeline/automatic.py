@@ -73,7 +73,7 @@ def choose(
     models = {name: blueprint.model for name, (_, blueprint) in autos.items()} | dict(others)
     activations = max(footprint_of(name, model).activations for name, model in models.items())
     on_gpu = max(machine.gpu * (1 - _RING_SHARE) - activations, 0)
-    room = on_gpu + machine.host - sum(map(_bytes, others.values()))
+    room = on_gpu + machine.cpu - sum(map(_bytes, others.values()))
     product = "fp8" if machine.card is not None and has_slow_int8(machine.card.device) else "int8"
     ladder = (product.upper(), *_BLOCK_TYPES)
     steps = dict.fromkeys(autos, 0)
@@ -85,7 +85,7 @@ def choose(
         configs[name] = _rung(autos[name][0], ladder[steps[name]], product, autos[name][1])
         sizes[name] = _size_under(configs[name], autos[name][1], pipeline)
     chosen = ", ".join(f"{name}: {ladder[steps[name]]} ({size_text(sizes[name])})" for name in autos)
-    summary = f'"auto" chose {chosen}, for {size_text(machine.gpu)} of GPU and {size_text(machine.host)} of CPU memory.'
+    summary = f'"auto" chose {chosen}, for {size_text(machine.gpu)} of GPU and {size_text(machine.cpu)} of CPU memory.'
     if (excess := sum(sizes.values()) - room) > 0:
         streamed = ' and device_map="auto" streams that from the disk' if machine.gpu else ""
         summary += f" It goes no lower, so {size_text(excess)} do not fit{streamed}."

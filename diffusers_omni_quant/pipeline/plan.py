@@ -204,7 +204,7 @@ class PipelinePlan:
         footprints, cached = self.footprints(), 0
         for name in sorted((name for name in loads if loads[name].can_stream_from_cache), key=self.size_of)[::-1]:
             with contextlib.suppress(InputError):
-                assign_homes(footprints, limits.gpu, limits.host, self.placement.offload_folder is not None)
+                assign_homes(footprints, limits.gpu, limits.cpu, self.placement.offload_folder is not None)
                 break
             try:
                 cache.to_drop_for(cached := cached + self.size_of(name))

@@ -94,7 +94,7 @@ def streamed_in(turns: Mapping[str, TurnPlan], footprints: Footprints, name: str
     return sum(part.size for part in footprints[name].parts if part not in turn.resident)
 
 
-def assign_homes(footprints: Footprints, gpu: int, host: int, has_folder: bool) -> dict[Part, Home]:
+def assign_homes(footprints: Footprints, gpu: int, cpu: int, has_folder: bool) -> dict[Part, Home]:
     """A part lives on the GPU alone if every typical turn has room for it. The others have a copy that never moves."""
     for name in leaders(footprints):
         if (needed := least_room(footprints, name)) > gpu:
@@ -112,10 +112,10 @@ def assign_homes(footprints: Footprints, gpu: int, host: int, has_folder: bool) 
     def least(part: Part) -> int:
         return 0 if has_folder else part.size - part.in_file
 
-    if (spare := host - sum(map(least, away))) < 0:
+    if (spare := cpu - sum(map(least, away))) < 0:
         raise InputError(
-            f"The weights that do not fit the GPU need {size_text(host - spare)} of CPU memory, and "
-            f"{size_text(host)} is allowed. Give an offload_folder, load a quantized file, whose "
+            f"The weights that do not fit the GPU need {size_text(cpu - spare)} of CPU memory, and "
+            f"{size_text(cpu)} is allowed. Give an offload_folder, load a quantized file, whose "
             "weights can be read from it as they are needed, or choose a smaller type."
         )
     for part in away:

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._pytree import tree_leaves
 
+from ..common.private import tree_leaves
 from ..common.sizes import size_text
 from . import gradients
 from .members import Member

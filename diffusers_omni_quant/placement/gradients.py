@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ..common.private import tree_leaves, tree_map_only
 from .members import Graph, Member
 
 

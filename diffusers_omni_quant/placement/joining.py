@@ -39,7 +39,7 @@ class Placement:
         assert limits.card is not None
         self.settings, self.limits, self.scheduler = settings, limits, scheduler_of(limits.card)
         self.folder = None if settings.offload_folder is None else Path(settings.offload_folder)
-        homes = assign_homes(footprints, limits.gpu, limits.host, self.folder is not None)
+        homes = assign_homes(footprints, limits.gpu, limits.cpu, self.folder is not None)
         self.homes = {name: {part.path: homes[part] for part in each.parts} for name, each in footprints.items()}
         """Where each model's parts live, by their paths."""
         self.needs = {

@@ -20,7 +20,7 @@ from .scheduler import scheduler_of
 MaxMemory = Mapping[int | str, int | str]
 
 _USABLE_SHARE = 0.75  # Of the machine's memory, for weights.
-_UNIFIED_HOST_SHARE = 16  # Weights that stream from a file keep their scales and norms in memory.
+_UNIFIED_CPU_SHARE = 16  # Weights that stream from a file keep their scales and norms in memory.
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Limits:
     card: Card | None
     gpu: int
     """For the pipeline's weights and activations."""
-    host: int
+    cpu: int
     """For its weights in CPU memory."""
 
 
@@ -51,15 +51,15 @@ def parse_limits(max_memory: MaxMemory | None) -> tuple[dict[int, int], int | No
     """The limits by GPU, and the CPU's."""
     if not isinstance(max_memory, Mapping | None):
         raise InputError(f"max_memory is a dict such as {{0: '8GiB', 'cpu': '24GiB'}}, not {max_memory!r}.")
-    gpus, host = {}, None
+    gpus, cpu = {}, None
     for key, size in (max_memory or {}).items():
         if key == "cpu":
-            host = parse_size(size)
+            cpu = parse_size(size)
         elif str(key).removeprefix("cuda:").isdecimal():
             gpus[int(str(key).removeprefix("cuda:"))] = parse_size(size)
         elif key not in ("disk", "mps"):
             raise InputError(f"max_memory takes a GPU's number or 'cpu' as a key, not {key!r}.")
-    return gpus, host
+    return gpus, cpu
 
 
 def take_limits(max_memory: MaxMemory | None, held: Iterable[torch.Tensor] = ()) -> Limits:
@@ -67,12 +67,12 @@ def take_limits(max_memory: MaxMemory | None, held: Iterable[torch.Tensor] = ())
 
     The pipeline's own tensors, `held`, count as free. So do the placed weights on the GPU, since they make way.
     """
-    (gpus, host), held, mappings = parse_limits(max_memory), list(held), system.Mappings()
+    (gpus, cpu), held, mappings = parse_limits(max_memory), list(held), system.Mappings()
     # Weights that are mapped from a file count as available already.
     in_memory = sum(tensor.nbytes for tensor in held if tensor.is_cpu and not mappings.file_at(tensor.data_ptr()))
     index = max(gpus, key=gpus.__getitem__, default=None)
     if (card := cards.find_card(index)) is None:
-        return Limits(None, 0, system.spare_memory() + in_memory if host is None else host)
+        return Limits(None, 0, system.spare_memory() + in_memory if cpu is None else cpu)
     scheduler = scheduler_of(card)
     with scheduler.lock:
         placed = {
@@ -82,24 +82,24 @@ def take_limits(max_memory: MaxMemory | None, held: Iterable[torch.Tensor] = ())
         free = card.capacity() - max(scheduler.unplaced_bytes() - own, 0)
     if not card.is_unified:
         gpu = free if index is None else min(free, gpus[index])
-        return Limits(card, gpu, system.spare_memory() + in_memory if host is None else host)
+        return Limits(card, gpu, system.spare_memory() + in_memory if cpu is None else cpu)
     shared = free + in_memory
-    gpu = shared - min(shared // _UNIFIED_HOST_SHARE, shared if host is None else host)
+    gpu = shared - min(shared // _UNIFIED_CPU_SHARE, shared if cpu is None else cpu)
     gpu = gpu if index is None else min(gpu, gpus[index])
-    return Limits(card, gpu, shared - gpu if host is None else min(host, shared - gpu))
+    return Limits(card, gpu, shared - gpu if cpu is None else min(cpu, shared - gpu))
 
 
 def machine_limits(max_memory: MaxMemory | None) -> Limits:
     """What is given, or else what the machine has, whatever is in use now."""
-    gpus, host = parse_limits(max_memory)
+    gpus, cpu = parse_limits(max_memory)
     index, usable = max(gpus, key=gpus.__getitem__, default=None), int(_USABLE_SHARE * system.total_memory())
     if (card := cards.find_card(index)) is None:
-        return Limits(None, 0, usable if host is None else host)
+        return Limits(None, 0, usable if cpu is None else cpu)
     whole = usable if card.is_unified else card.total - system.driver_margin()
     gpu = whole if index is None else min(whole, gpus[index])
     if card.is_unified:
-        return Limits(card, gpu, whole - gpu if host is None else min(host, whole - gpu))
-    return Limits(card, gpu, usable if host is None else host)
+        return Limits(card, gpu, whole - gpu if cpu is None else min(cpu, whole - gpu))
+    return Limits(card, gpu, usable if cpu is None else cpu)
 
 
 def tensors_of(models: Iterable[nn.Module]) -> list[torch.Tensor]:

@@ -88,7 +88,7 @@ def ways_out(parts: Iterable[tuple[Member, Part]]) -> list[Move]:
             moves.append(Move(part, found, placement.folder))
             continue
         if placement not in allowed:
-            allowed[placement] = placement.limits.host - placement.bytes_in_memory()
+            allowed[placement] = placement.limits.cpu - placement.bytes_in_memory()
         spare = system.spare_memory() if spare is None else spare
         home = placement.home_of(member, part)
         if home is Home.FILE and not part.in_file:  # It has been changed since.

@@ -22,14 +22,14 @@ class Blueprint:
     model: nn.Module
     family: Family
     is_sensitive: Callable[[str], bool]
-    """The host library's rule for layers that stay unquantized, besides the family's list."""
+    """The library's rule for layers that stay unquantized, besides the family's list."""
     dtype: torch.dtype = torch.float32
     is_modulation: Callable[[str], bool] = lambda name: False
     """Whether a layer is a repeated block's own modulation."""
     float32_modules: tuple[str, ...] = ()
     """The model's own list of modules that lose too much in half precision."""
     kept_in_float32: tuple[str, ...] = ()
-    """Those of them that the host loads in float32, given `dtype`."""
+    """Those of them that the library loads in float32, given `dtype`."""
     never_packed: tuple[str, ...] = ()
     """Modules that must keep float parameters, whatever the file or the user says."""
     ties: Mapping[str, str] = field(default_factory=dict)
@@ -38,11 +38,11 @@ class Blueprint:
     header_settings: Mapping[str, float] = field(default_factory=dict)
     """What a GGUF file of this model says in its header, by key."""
     converter: Callable[[dict[str, torch.Tensor]], Mapping[str, torch.Tensor]] | None = None
-    """The host's conversion of original names."""
+    """The library's conversion of original names."""
     ignored: tuple[str, ...] = ()
-    """The host's regular expressions for tensors that a checkpoint may have and the model does not need."""
+    """The library's regular expressions for tensors that a checkpoint may have and the model does not need."""
     with_own_names: Callable[[Checkpoint], Checkpoint] = lambda checkpoint: checkpoint
-    """The host's renaming of a checkpoint that an older release of it saved."""
+    """The library's renaming of a checkpoint that an older release of it saved."""
 
     def __post_init__(self) -> None:
         modules = dict(self.model.named_modules())

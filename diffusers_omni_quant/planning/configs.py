@@ -1,4 +1,4 @@
-"""The configs. Each is a config of both host libraries, so one object serves a transformer and a text encoder."""
+"""The configs. Each is one of both diffusers and transformers, so one object serves any component."""
 
 from __future__ import annotations
 

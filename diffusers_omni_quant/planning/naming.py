@@ -86,7 +86,7 @@ def _named(tensors: Mapping[str, Stored], blueprint: Blueprint) -> dict[str, Sto
 
 
 def _by_rules(tensors: Mapping[str, Stored], blueprint: Blueprint) -> dict[str, Stored]:
-    """The host's own renaming counts where it leads to a tensor of the model."""
+    """The library's own renaming counts where it leads to a tensor of the model."""
     by_host = blueprint.with_own_names(Checkpoint("", dict(tensors))).tensors
     known = {name: stored for name, stored in by_host.items() if name in blueprint.shapes}
     taken = set(map(id, known.values()))

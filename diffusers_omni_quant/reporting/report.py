@@ -153,7 +153,7 @@ def describe(model: nn.Module, config: Any, device: torch.device) -> ComponentRe
     blocks = [_block(name, forward, device, asks_attention) for name, forward in block_forwards(model).items()]
     if planned and not blocks:
         note = "this model has no fused blocks" if config.fused else "fused=False"
-        blocks.append(BlockReport("", False, f"{note}; the host's attention" if config.attention else note))
+        blocks.append(BlockReport("", False, f"{note}; the stock attention" if config.attention else note))
 
     total = sum(layer.bytes for layer in layers) + size([*model.parameters(), *model.buffers()])
     method = None if config is None else str(getattr(config.quant_method, "value", config.quant_method))
@@ -172,7 +172,7 @@ def _block(name: str, forward: BlockForward, device: torch.device, asks_attentio
         attention = forward.attention_note
     if type(forward) is StockForward:
         obstacle = obstacle or "too little to gain from a compile"
-    notes = obstacle, attention or (asks_attention and "the host's attention") or None, forward.replays.failure
+    notes = obstacle, attention or (asks_attention and "the stock attention") or None, forward.replays.failure
     return BlockReport(name, is_fused, "; ".join(filter(None, notes)), is_compiled, bool(forward.replays))
 
 

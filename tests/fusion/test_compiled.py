@@ -161,9 +161,9 @@ def test_8_bit_attention_reaches_long_sequences(device, monkeypatch):
     monkeypatch.setattr(attention, "FEWEST_TOKENS", 200)
     model, stock = pair(anima, device, attention="int8")
     assert relative_error(run(model, 16), run(stock, 16)) < 0.02
-    assert blocks(model) == {(True, "8-bit attention; the host's attention where there are under 200 queries or keys")}
+    assert blocks(model) == {(True, "8-bit attention; the stock attention where there are under 200 queries or keys")}
     run(model, 8)
-    assert blocks(model) == {(True, "the host's attention where there are under 200 queries or keys")}
+    assert blocks(model) == {(True, "the stock attention where there are under 200 queries or keys")}
 
 
 def test_a_toy_is_not_worth_a_compile(device, monkeypatch, compilations):

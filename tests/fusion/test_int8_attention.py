@@ -41,7 +41,7 @@ def test_it_changes_the_output_a_little(load, device, family):
 def test_a_short_prompt_s_keys_take_the_host_s_attention(load, device):
     run(model := load("wan"), "wan", device)
     assert notes(model) == {
-        "8-bit attention in attn1; the host's attention in attn2: there are under 10 queries or keys"
+        "8-bit attention in attn1; the stock attention in attn2: there are under 10 queries or keys"
     }
 
 
@@ -50,12 +50,12 @@ def test_a_chosen_backend_holds(load, device):
     for processor in (*model.attn_processors.values(), *plain.attn_processors.values()):
         processor._attention_backend = "_native_math"
     assert torch.equal(run(model, "flux2", device), run(plain, "flux2", device))
-    assert notes(model) == {"the host's attention in attn: a backend was chosen"}
+    assert notes(model) == {"the stock attention in attn: a backend was chosen"}
 
 
 def test_another_head_size_takes_the_host_s_attention(load, device):
     run(model := load("flux2", attention_head_dim=32, axes_dims_rope=(8, 8, 8, 8)), "flux2", device)
-    assert notes(model) == {"the host's attention in attn: the head size is not 64 or 128"}
+    assert notes(model) == {"the stock attention in attn: the head size is not 64 or 128"}
 
 
 def test_the_report_says_when_the_hopper_form_did_not_build(load, monkeypatch):

@@ -273,7 +273,7 @@ def test_mapped_weights_do_not_count_twice_as_free_host_memory(tmp_path):
     with (tmp_path / "sparse").open("wb") as file:
         file.truncate(2**28)
     mapped = torch.from_file(str(tmp_path / "sparse"), shared=True, size=2**28, dtype=torch.uint8)
-    assert take_limits(None, [mapped] * 2**13).host < psutil.virtual_memory().total
+    assert take_limits(None, [mapped] * 2**13).cpu < psutil.virtual_memory().total
 
 
 @pytest.mark.gpu

@@ -64,14 +64,14 @@ def test_a_container_s_limit_counts_and_its_page_cache_is_free(machine, groups, 
     (machine / folder / "one/memory.max").write_text("max\n")
     for name, text in files.items():
         (machine / folder / name).write_text(f"{text}\n")
-    assert take_limits(None).host == 20 * GIB - system.PROCESS_MARGIN and system.total_memory() == 24 * GIB
+    assert take_limits(None).cpu == 20 * GIB - system.PROCESS_MARGIN and system.total_memory() == 24 * GIB
 
 
 @pytest.mark.parametrize("given", [None, {0: "20GiB"}, {0: "60GiB", "cpu": "60GiB"}])
 def test_unified_memory_has_one_budget(driver, given):
     driver(is_integrated=True)
     limits = take_limits(given)
-    assert limits.gpu + limits.host == 58 * GIB - system.PROCESS_MARGIN and limits.gpu >= 20 * GIB
+    assert limits.gpu + limits.cpu == 58 * GIB - system.PROCESS_MARGIN and limits.gpu >= 20 * GIB
 
 
 def test_unified_memory_holds_no_weight_twice(card, device):

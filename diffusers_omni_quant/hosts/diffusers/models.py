@@ -42,7 +42,7 @@ def family_of(model_class: type) -> Family:
 
 def blueprint_of(model: Any) -> Blueprint:
     family, blocks = family_of(type(model)), _block_prefixes(model)
-    expressions = model._skip_layerwise_casting_patterns or ()
+    expressions = private(model, "_skip_layerwise_casting_patterns", "diffusers' lists of sensitive layers") or ()
 
     def is_cautious_about(name: str) -> bool:
         return (
@@ -52,10 +52,12 @@ def blueprint_of(model: Any) -> Blueprint:
         )
 
     def with_own_names(checkpoint: Checkpoint) -> Checkpoint:
-        model._fix_state_dict_keys_on_load(checkpoint.tensors)
+        if rename := private(model, "_fix_state_dict_keys_on_load", "the tensor names of old checkpoints"):
+            rename(checkpoint.tensors)
         return checkpoint
 
-    float32, is_pruned = tuple(model._keep_in_fp32_modules or ()), TIME_TABLE_ROWS in model.config
+    float32 = tuple(private(model, "_keep_in_fp32_modules", "diffusers' lists of float32 layers") or ())
+    is_pruned = TIME_TABLE_ROWS in model.config
     return Blueprint(
         model,
         family,

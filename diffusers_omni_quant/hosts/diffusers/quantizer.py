@@ -7,12 +7,12 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from diffusers.configuration_utils import FrozenDict
 from diffusers.quantizers import DiffusersQuantizer
 from torch import nn
 
 from ...planning.configs import BaseConfig
 from ..arrival import Arrival
+from ..models import drop_from_config
 from ..quantizer import SharedQuantizer
 from .models import blueprint_of
 
@@ -87,6 +87,6 @@ class OmniDiffusersQuantizer(SharedQuantizer, DiffusersQuantizer):
 
     def _dequantize(self, model: Any) -> Any:
         self.make_dense(model)
-        model._internal_dict = FrozenDict({k: v for k, v in model.config.items() if k != "quantization_config"})
+        drop_from_config(model, "quantization_config")
         del model.quantization_method
         return model

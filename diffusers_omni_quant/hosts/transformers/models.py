@@ -15,6 +15,7 @@ from torch import nn
 from transformers import GenerationConfig, PreTrainedConfig
 from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_NAME, WEIGHTS_NAME, cached_file
 
+from ...common.private import private
 from ...families import Family, family_named
 from ...loading.opening import Weights, hub_arguments
 from ...planning.blueprint import Blueprint
@@ -45,6 +46,7 @@ def blueprint_of(model: Any) -> Blueprint:
         "attention.key_length": None if text.get("per_layer_config") else head_size,
         "rope.freq_base": (text.get("rope_parameters") or {}).get("rope_theta"),
     }
+    dtype_plan = private(model, "_get_dtype_plan", "transformers' lists of float32 layers")
     blueprint = Blueprint(
         model,
         family_of(model.config),
@@ -52,7 +54,7 @@ def blueprint_of(model: Any) -> Blueprint:
         lambda name: matches_any(_ALWAYS_LEFT, name) or not re.search(r"\.\d+\.", name),
         model.config.dtype,
         float32_modules=tuple(name for attribute in FLOAT32_LISTS for name in getattr(model, attribute, None) or ()),
-        kept_in_float32=tuple(model._get_dtype_plan(model.config.dtype)),
+        kept_in_float32=tuple(dtype_plan(model.config.dtype)) if dtype_plan else (),
         ties=dict(model.all_tied_weights_keys),
         head_size=head_size,
         ignored=ignored_tensors(model),
@@ -106,7 +108,8 @@ def build(
     weights = _weights(model_config, location, config, kwargs)
     dtype = _dtype(model_config, weights, kwargs.get("dtype"))
     with torch.device("meta"):
-        model = model_class._from_config(model_config, dtype=dtype)
+        make = private(model_class, "_from_config", "building text encoders as transformers does")
+        model = make(model_config, dtype=dtype) if make else model_class(model_config).to(dtype)
     for alias in model.all_tied_weights_keys:  # Whether a tie holds depends on the checkpoint.
         owner, _, name = alias.rpartition(".")
         setattr(model.get_submodule(owner), name, nn.Parameter(torch.empty_like(model.get_parameter(alias))))

@@ -12,6 +12,7 @@ import torch
 from transformers import PreTrainedModel
 from transformers.quantizers import HfQuantizer
 
+from ...common.private import private
 from ...layers import packed_layers
 from ...layers.linear import LOW_RANK_KEYS
 from ...loading.progress import without_transformers_bars
@@ -24,6 +25,8 @@ from ..quantizer import SharedQuantizer
 from ..wrapping import wrap
 from .models import FLOAT32_LISTS, blueprint_of
 from .names import tie_dense, tie_packed
+
+_IGNORED_KEYS = "_keys_to_ignore_on_load_unexpected"
 
 
 class _Deferred:
@@ -50,7 +53,8 @@ def _expect_extra_keys(model: Any) -> None:
     """A saved model's fused adapters and empty `weight` entries are no parameters, and would be reported."""
     adapters = rf"(^|\.)({'|'.join(LOW_RANK_KEYS)})_\d+$"
     markers = (rf"^{re.escape(name)}\.weight$" for name in packed_layers(model))
-    model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), adapters, *markers}
+    ignored = private(model, _IGNORED_KEYS, "quiet loads of saved text encoders") or ()
+    setattr(model, _IGNORED_KEYS, {*ignored, adapters, *markers})
 
 
 def _reading(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -79,7 +79,7 @@ class Stored:
         return Stored("F32", self.shape, read_rows)
 
     def as_integers(self) -> Stored:
-        """The bits of a float32 tensor, which no host casts."""
+        """The bits of a float32 tensor, which no library casts."""
         return Stored("I32", self.shape, lambda start, stop: self.read_rows(start, stop).view(torch.int32))
 
     def select(self, index: torch.Tensor) -> Stored:

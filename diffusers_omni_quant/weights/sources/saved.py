@@ -1,4 +1,4 @@
-"""Finds the weights that `save_pretrained` wrote, in a folder or a repository, as the host libraries would."""
+"""Finds the weights that `save_pretrained` wrote, in a folder or a repository, as diffusers and transformers would."""
 
 from __future__ import annotations
 
