@@ -11,7 +11,7 @@ import torch
 
 from ..common.errors import InputError
 from ..placement import CallTooLargeError
-from . import cache, compare, demo, generate, inspect, quantize
+from . import cache, compare, demo, doctor, generate, inspect, quantize
 from .options import Parser
 from .output import INTERRUPTED, MISTAKE, SUCCESS, complain
 
@@ -22,6 +22,7 @@ COMMANDS = {
     "inspect": inspect,
     "quantize": quantize,
     "cache": cache,
+    "doctor": doctor,
 }
 _SMALLER = "Try automatic placement (no --offload), a smaller type or a smaller picture."
 

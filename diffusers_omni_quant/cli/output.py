@@ -14,7 +14,8 @@ from rich.console import Console
 
 from ..common.errors import printable
 
-SUCCESS, MISTAKE, GATE_FAILED, INTERRUPTED = 0, 2, 3, 130  # Python's own 1 is left to mean a bug.
+SUCCESS, MISTAKE, GATE_FAILED, INTERRUPTED = 0, 2, 3, 130
+WRONG_KERNEL = 1  # Python's own code for a bug.
 
 
 class _Console(Console):

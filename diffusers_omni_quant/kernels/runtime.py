@@ -18,6 +18,9 @@ except Exception:  # A broken install raises more than ImportError.
 P = ParamSpec("P")
 R = TypeVar("R")
 
+OPERATIONS: dict[str, Operation[..., Any]] = {}
+"""All of them, by name, for `omni-quant doctor`."""
+
 _failures: dict[str, str] = {}
 
 
@@ -38,6 +41,10 @@ def note_failure(what: str, error: Exception) -> None:
 
 def failure(what: str) -> str | None:
     return _failures.get(what)
+
+
+def failures() -> list[str]:
+    return list(_failures.values())
 
 
 @functools.cache  # Asked before every launch, and `device.type` builds a string each time.
@@ -66,7 +73,8 @@ class Operation(Generic[P, R]):
     """
 
     def __init__(self, name: str, reference: Callable[P, R], kernel: Callable[P, R], by_type: bool = False) -> None:
-        self.name, self.reference, self.kernel, self._by_type = name, reference, kernel, by_type
+        self.name, self.reference, self.kernel, self.by_type = name, reference, kernel, by_type
+        OPERATIONS[name] = self
 
         @functools.wraps(reference)
         def run(*args: Any) -> R:
@@ -89,7 +97,7 @@ class Operation(Generic[P, R]):
         return self.run(*args, **kwargs)
 
     def run(self, *args: Any, **kwargs: Any) -> R:
-        device, kind = args[0].device, args[1] if self._by_type else ""
+        device, kind = args[0].device, args[1] if self.by_type else ""
         if self.obstacle(device, kind) is None:
             try:
                 # Triton launches on the current device, wherever the tensors are.

@@ -2,7 +2,7 @@
 
 from .budget import Footprints, Home, assign_homes, host_bytes, streamed_in, typical_turns
 from .calls import CallTooLargeError
-from .card import best_device
+from .card import best_device, find_card
 from .changes import changing, computing_on_gpu
 from .footprint import Footprint, footprint_of
 from .hooks import restore_hooks
@@ -44,6 +44,7 @@ __all__ = [
     "computing_on_gpu",
     "converting",
     "device_of",
+    "find_card",
     "footprint_of",
     "host_bytes",
     "is_denoiser",
