@@ -26,7 +26,7 @@ from ..pipeline.opening import checked_pipeline, load_pipeline
 from ..pipeline.placing import fit
 from ..pipeline.plan import Component, PipelinePlan
 from ..pipeline.running import SEED_LIMIT, call_pipeline
-from ..placement import best_device, changing, leave_room, limits_for, settings_of
+from ..placement import MaxMemory, best_device, changing, leave_room, limits_for, settings_of
 from ..planning.configs import BaseConfig, GGUFConfig
 from ..planning.spec import pipeline_config
 from .calls import Calls
@@ -45,6 +45,8 @@ def calibrate(
     size: int | str | None = None,
     seed: int = 0,
     dtype: torch.dtype = torch.bfloat16,
+    max_memory: MaxMemory | None = None,
+    offload_folder: str | os.PathLike[str] | None = None,
     **call: Any,
 ) -> Any:
     """Give a pipeline with its transformers in GGUF, rounded from their own activations, and placed automatically.
@@ -56,6 +58,8 @@ def calibrate(
         size: In place of a type, the most that each transformer may take, such as "12GiB".
         seed: Seeds the noise. On one machine, the same arguments give the same bytes.
         dtype: To load a folder or repository in.
+        max_memory: The limits, as for `fit`. The default is those that it was placed with, or the free memory.
+        offload_folder: For weights that fit neither limit.
         **call: Passed to the pipeline's call, such as `height` or `image`.
     """
     prompts = list(PROMPTS if prompts is None else [prompts] if isinstance(prompts, str) else prompts)
@@ -80,7 +84,10 @@ def calibrate(
     if not is_pipeline(model):
         # At half the size and nearly twice the speed, such a model has activations within a few percent of BF16's.
         stand_ins = dict.fromkeys(subjects, GGUFConfig(quant_type="Q8_0", compute="int8"))
-        pipe = load_pipeline(model, stand_ins, dtype=dtype, device=best_device(), offload_folder=tempfile.gettempdir())
+        memory: dict[str, Any] = {"max_memory": max_memory, "offload_folder": offload_folder or tempfile.gettempdir()}
+        pipe = load_pipeline(model, stand_ins, dtype=dtype, device=best_device(), **memory)
+    elif max_memory is not None or offload_folder is not None:
+        fit(pipe, max_memory, offload_folder)
     with _workspace(pipe, [calibration for calibration, _ in subjects.values()]) as workspace:
         calls = _sample(pipe, subjects, prompts, seed, call)
         results = {name: each.run(calls[name], read, workspace) for name, (each, read) in subjects.items()}

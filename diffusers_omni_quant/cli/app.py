@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.metadata
 import os
 import sys
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 
-from ..common.errors import InputError
+from ..common.errors import InputError, printable
 from ..placement import CallTooLargeError
 from . import cache, compare, demo, doctor, generate, inspect, quantize
 from .options import Parser
 from .output import INTERRUPTED, MISTAKE, SUCCESS, complain
+from .wording import in_flags
 
 COMMANDS = {
     "demo": demo,
@@ -43,10 +47,23 @@ def build_parser() -> Parser:
     return parser
 
 
+@contextlib.contextmanager
+def _warnings_in_one_line() -> Iterator[None]:
+    def one_line(message: Warning | str, *origin: Any, **line: Any) -> str:
+        return f"omni-quant: warning: {printable(in_flags(str(message)))}\n"
+
+    usual, warnings.formatwarning = warnings.formatwarning, one_line  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        warnings.formatwarning = usual
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     options = build_parser().parse_args(arguments)
     try:
-        code = COMMANDS[options.command].run(options)
+        with _warnings_in_one_line():
+            code = COMMANDS[options.command].run(options)
         sys.stdout.flush()
         return code
     except BrokenPipeError:  # As under `| head`. Python would flush once more as it exits.
@@ -55,11 +72,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (InputError, OSError, ImportError) as error:
         if sys.flags.dev_mode:
             raise
-        complain(f"error: {error}")
+        complain(f"error: {in_flags(str(error))}")
     except torch.OutOfMemoryError as error:
         if sys.flags.dev_mode:
             raise
-        complain(f"error: the GPU ran out of memory. {error if isinstance(error, CallTooLargeError) else _SMALLER}")
+        remedy = in_flags(str(error)) if isinstance(error, CallTooLargeError) else _SMALLER
+        complain(f"error: the GPU ran out of memory. {remedy}")
     except KeyboardInterrupt:
         return INTERRUPTED
     return MISTAKE

@@ -14,7 +14,6 @@ from typing import Any
 
 from ..common.errors import InputError
 from ..comparison import compare
-from ..comparison.prompts import read_prompts
 from ..comparison.result import DATA_FILE, SHEET_FILE, Comparison
 from ..pipeline.opening import OFFLOAD_MODES, checked_pipeline, load_pipeline
 from . import options as flags
@@ -24,10 +23,7 @@ from .output import GATE_FAILED, SUCCESS, check_writable, complain, show
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=flags.MODEL_HELP)
-    parser.add_argument(
-        "--prompt", type=flags.prompt, action="append", default=[], metavar="TEXT", help="may be repeated"
-    )
-    parser.add_argument("--prompts-file", type=flags.path, metavar="FILE", help="plain text, a prompt on each line")
+    flags.add_prompts(parser)
     flags.add_seed(parser)
     parser.add_argument(
         "--max-lpips", type=flags.number, metavar="X", help="exit with 3 unless every picture's LPIPS is at most X"
@@ -63,12 +59,12 @@ def _gate_failures(data: dict[str, Any], limit: float) -> Iterator[str]:
 
 
 def run(options: Namespace) -> int:
-    prompts = options.prompt + (read_prompts(options.prompts_file) if options.prompts_file else [])
-    if not prompts:
+    if not (prompts := flags.prompts(options)):
         raise InputError("Give --prompt or --prompts-file.")
     if not (specs := flags.specs(options)):
         raise InputError("Give at least one setting to compare with BF16, such as --quantization fp8.")
     check_out(options)
+    memory = flags.memory(options)
     resolve_model(options)
     checked_pipeline(options.model, settings := flags.settings(options))
     model, dtype = options.model, flags.DTYPES[options.dtype]
@@ -82,6 +78,7 @@ def run(options: Namespace) -> int:
         baseline_offload=options.baseline_offload,
         dtype=dtype,
         device=options.device,
+        **memory,
         **flags.lora(options),
         **settings,
     )

@@ -27,6 +27,7 @@ CAVEAT = (
 
 def add_arguments(parser: ArgumentParser) -> None:
     flags.add_out(parser, "DIR", "where the side-by-side picture and the JSON go", default="demo")
+    flags.add_memory(parser)
 
 
 @contextmanager
@@ -45,6 +46,13 @@ def _no_loading_bars() -> Iterator[None]:
 def run(options: Namespace) -> int:
     check_out(options)
     with _no_loading_bars():
-        comparison = compare(miniature.PATH, SPECS, miniature.PROMPTS, local_files_only=True, **miniature.SETTINGS)
+        comparison = compare(
+            miniature.PATH,
+            SPECS,
+            miniature.PROMPTS,
+            local_files_only=True,
+            **flags.memory(options),
+            **miniature.SETTINGS,
+        )
     deliver(options, comparison, CAVEAT)
     return SUCCESS

@@ -25,18 +25,16 @@ from ..reporting.preview import describe_file, foresee_pipeline
 from . import options as flags
 from .model import resolve_model, spec_with_files
 from .output import SUCCESS, show
+from .wording import in_flags
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("model", metavar="TARGET", help="any weights file, or a pipeline's folder or Hub repository")
     flags.add_quantization(parser)
-    parser.add_argument(
-        "--gpu-memory", type=flags.size, metavar="SIZE", help="such as 8GiB (default: what is free here)"
-    )
-    parser.add_argument("--host-memory", type=flags.size, metavar="SIZE", help="the same for the CPU")
+    flags.add_memory(parser)
 
 
-def _placement(footprints: Footprints, limits: Limits) -> tuple[dict[str, Any], str]:
+def _placement(footprints: Footprints, limits: Limits, has_folder: bool) -> tuple[dict[str, Any], str]:
     """What `device_map="auto"` would do, as data and in words."""
     reserve = max(each.activations for each in footprints.values())
     data: dict[str, Any] = {
@@ -47,9 +45,9 @@ def _placement(footprints: Footprints, limits: Limits) -> tuple[dict[str, Any], 
     }
     needs = f"A typical call needs about {size_text(reserve)} more."
     try:
-        homes = assign_homes(footprints, limits.gpu, limits.cpu, has_folder=False)
+        homes = assign_homes(footprints, limits.gpu, limits.cpu, has_folder=has_folder)
     except InputError as error:
-        return data | {"fits": False}, f"{needs} {error}"
+        return data | {"fits": False}, f"{needs} {in_flags(str(error))}"
     on_disk = sum(part.in_file for part, home in homes.items() if home is Home.FILE)
     data |= {"weights_in_host_memory": host_bytes(homes), "weights_read_from_files": on_disk}
     if set(homes.values()) == {Home.GPU}:
@@ -69,6 +67,7 @@ def _lines_to_paste(options: Namespace, spec: Spec | None) -> str:
     arguments = [repr(options.model), "dtype=torch.bfloat16"]
     arguments += [] if spec is None else [f"quantization_config=pipeline_config({spec!r})"]
     arguments += ['device_map="auto"', *([f"max_memory={max_memory}"] if max_memory else [])]
+    arguments += [] if options.offload_folder is None else [f"offload_folder={str(options.offload_folder)!r}"]
     ours = "import diffusers_omni_quant" if spec is None else "from diffusers_omni_quant import pipeline_config"
     kind = "ModularPipeline" if is_modular(saved_pipeline(options.model)) else "DiffusionPipeline"
     lines = ["import torch", f"from diffusers import {kind}", ours, "", f"pipe = {kind}.from_pretrained("]
@@ -93,7 +92,7 @@ def _show_plan(options: Namespace, spec: Spec | None) -> None:
             "whole" if data["bytes"] < limits.gpu else "model_offload" if largest < limits.gpu else "sequential_offload"
         )
         data["gpu"] = {"name": device_name() if limits.card else None, "bytes": limits.gpu, "fit": fit}
-        data["placement"], verdict = _placement(plan.footprints, limits)
+        data["placement"], verdict = _placement(plan.footprints, limits, options.offload_folder is not None)
     sizes = f"The weights take {size_text(data['bytes'])}, and the largest component {size_text(largest)}."
     show(options, data, plan.report, Text(f"\n{sizes} {printable(verdict)}"), f"\n{code}")
 
@@ -110,7 +109,10 @@ def _show_file(options: Namespace) -> None:
 
 
 def run(options: Namespace) -> int:
-    spec, has_limits = flags.single_spec(options), (options.gpu_memory, options.host_memory) != (None, None)
+    spec, has_limits = (
+        flags.single_spec(options),
+        {options.gpu_memory, options.host_memory, options.offload_folder} != {None},
+    )
     is_pipeline = any(Path(options.model).glob("*model_index.json"))
     if spec is None and not (has_limits or options.file or options.base or is_pipeline):
         _show_file(options)

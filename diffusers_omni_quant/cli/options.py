@@ -14,10 +14,12 @@ from ..common.errors import InputError, printable
 from ..common.sizes import parse_size
 from ..common.strict_json import parse_json
 from ..comparison.metrics import SMALLEST_SIDE
+from ..comparison.prompts import read_prompts
 from ..pipeline.arguments import check_text
 from ..pipeline.calling import read_picture
 from ..pipeline.opening import OFFLOAD_MODES, checked_device, load_pipeline, offloaded
 from ..pipeline.running import SEED_LIMIT
+from ..placement import best_device
 from ..planning.spec import Spec, as_config
 from .model import add_files, spec_with_files
 from .output import MISTAKE
@@ -32,6 +34,8 @@ SETTINGS = (
     "negative_prompt",
     "true_cfg_scale",
 )
+RESERVED = ("output_type", "return_dict")
+USUAL_DTYPE = "bfloat16"
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
 
@@ -124,9 +128,29 @@ def add_pipeline(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--offload", choices=OFFLOAD_MODES, help="use diffusers' offloading in place of automatic placement"
     )
+    add_memory(parser)
     add_dtype(parser)
     add_lora(parser)
     add_call(parser)
+
+
+def add_memory(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("memory", "The limits of automatic placement. The default is what is free here.")
+    group.add_argument("--gpu-memory", type=size, metavar="SIZE", help="such as 8GiB")
+    group.add_argument("--host-memory", type=size, metavar="SIZE", help="for weights that wait in CPU memory")
+    group.add_argument("--offload-folder", type=path, metavar="DIR", help="for weights that fit neither limit")
+
+
+def add_prompts(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--prompt", type=prompt, action="append", default=[], metavar="TEXT", help="may be repeated")
+    parser.add_argument(
+        "--prompts-file",
+        type=path,
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="plain text, a prompt on each line",
+    )
 
 
 def add_call(parser: argparse.ArgumentParser) -> None:
@@ -149,13 +173,18 @@ def add_call(parser: argparse.ArgumentParser) -> None:
 
 def add_lora(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("LoRA", "Both may be repeated, and are paired in their order.")
-    group.add_argument("--lora", action="append", metavar="REF", help="a LoRA's file, folder or Hub repository")
+    group.add_argument(
+        "--lora",
+        action="append",
+        metavar="REF",
+        help="a LoRA's file, folder or Hub repository; transformer_2=REF for one expert",
+    )
     group.add_argument("--lora-scale", type=number, action="append", metavar="X", help="its strength (default: 1)")
 
 
 def add_dtype(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--dtype", choices=DTYPES, default="bfloat16", help="of what is not quantized, and of activations"
+        "--dtype", choices=DTYPES, default=USUAL_DTYPE, help="of what is not quantized, and of activations"
     )
 
 
@@ -163,9 +192,13 @@ def add_seed(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", type=seed, default=0, metavar="N", help="seeds the noise (default: 0)")
 
 
-def add_out(parser: argparse.ArgumentParser, metavar: str, help: str, default: str | None = None) -> None:
+def add_out(
+    parser: argparse.ArgumentParser, metavar: str, help: str, default: str | None = None, required: bool = True
+) -> None:
     help += f" (default: {default})" if default else ""
-    parser.add_argument("--out", type=path, metavar=metavar, default=default, required=default is None, help=help)
+    parser.add_argument(
+        "--out", type=path, metavar=metavar, default=default, required=required and default is None, help=help
+    )
     parser.add_argument("--overwrite", action="store_true", help="replace output files that exist")
 
 
@@ -189,6 +222,27 @@ def single_spec(options: argparse.Namespace) -> Spec | None:
     return None if not found or as_config(found[0]) is None else found[0]
 
 
+def prompts(options: argparse.Namespace) -> list[str]:
+    return options.prompt + [line for file in options.prompts_file for line in read_prompts(file)]
+
+
+def memory(options: argparse.Namespace) -> dict[str, Any]:
+    """The `max_memory` and `offload_folder` that are given."""
+    device, offload = checked_device(getattr(options, "device", None)), getattr(options, "offload", None)
+    limits = {device.index or 0: options.gpu_memory, "cpu": options.host_memory}
+    given = {
+        "max_memory": {key: size for key, size in limits.items() if size is not None},
+        "offload_folder": options.offload_folder,
+    }
+    given = {name: value for name, value in given.items() if value}
+    if given and (offload or device.type != best_device().type):
+        other = "--offload" if offload else f"--device {device}"
+        raise InputError(
+            f"--gpu-memory, --host-memory and --offload-folder limit automatic placement, which {other} turns off."
+        )
+    return given
+
+
 def settings(options: argparse.Namespace) -> dict[str, Any]:
     """The pipeline's call arguments that the user set."""
     given = {name: value for name in SETTINGS if (value := vars(options)[name]) is not None}
@@ -197,7 +251,7 @@ def settings(options: argparse.Namespace) -> dict[str, Any]:
     if options.mask is not None:
         given["mask_image"] = read_picture(options.mask, is_mask=True)
     for name, value in options.set or ():
-        if name in given or name in ("output_type", "return_dict"):
+        if name in given or name in RESERVED:
             raise InputError(f"--set {name} sets what is set already.")
         given[name] = value
     return given
@@ -213,4 +267,6 @@ def lora(options: argparse.Namespace) -> dict[str, Any]:
 def pipeline(options: argparse.Namespace, call: dict[str, Any]) -> DiffusionPipeline:
     spec, device = spec_with_files(options, single_spec(options)), checked_device(options.device)
     where = {"dtype": DTYPES[options.dtype], "device": None if options.offload else device, "call": call}
-    return offloaded(load_pipeline(options.model, spec, **where | lora(options)), options.offload, device)
+    return offloaded(
+        load_pipeline(options.model, spec, **where | memory(options) | lora(options)), options.offload, device
+    )

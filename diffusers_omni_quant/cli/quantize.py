@@ -26,6 +26,7 @@ from ..export.writing import paths_for
 from ..hosts.saving import indexed_at
 from ..pipeline.index import saved_index
 from ..pipeline.opening import check_sources, checked_pipeline, load_pipeline
+from ..placement import best_device
 from ..planning.configs import GGUFConfig
 from ..planning.spec import Spec, is_json
 from ..weights import sources
@@ -61,6 +62,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=flags.MODEL_HELP)
     flags.add_out(parser, "PATH", "a new folder, or a file whose name ends in .gguf or .safetensors")
     flags.add_quantization(parser)
+    flags.add_memory(parser)
     flags.add_dtype(parser)
     flags.add_lora(parser)
     group = parser.add_argument_group("calibration", "Runs the pipeline, to round its transformers with less error.")
@@ -86,9 +88,10 @@ def _calibrated_type(spec: Spec | None) -> str | None:
 
 
 def _loaded(options: Namespace, spec: Spec | None) -> Any:
-    """With its LoRAs fused."""
-    spec = spec_with_files(options, spec)
-    pipe = load_pipeline(options.model, spec, dtype=flags.DTYPES[options.dtype], **flags.lora(options))
+    """With its LoRAs fused. It is not to run, so it is placed only if there are limits to keep."""
+    spec, memory = spec_with_files(options, spec), flags.memory(options)
+    memory |= {"device": best_device()} if memory else {}
+    pipe = load_pipeline(options.model, spec, dtype=flags.DTYPES[options.dtype], **memory, **flags.lora(options))
     if options.lora:
         pipe.fuse_lora(components=list(pipe.get_list_adapters()))
         pipe.unload_lora_weights()
@@ -103,6 +106,7 @@ def _calibration(options: Namespace, spec: Spec | None) -> Callable[[], Any]:
     checked_pipeline(options.model, call := flags.settings(options))
     target = {"quant_type": _calibrated_type(spec), "size": options.size}
     fixed: dict[str, Any] = target | {"seed": options.seed, "dtype": flags.DTYPES[options.dtype]}
+    fixed |= flags.memory(options)
     is_changed = options.lora or options.file
     return lambda: calibrate(_loaded(options, None) if is_changed else options.model, prompts, **fixed | call)
 

@@ -21,17 +21,16 @@ from ..pipeline.arguments import check_text
 from ..pipeline.assigning import named_and_default
 from ..pipeline.calling import check_call
 from ..pipeline.in_place import plan_in_place, quantize
+from ..pipeline.loras import Lora, Source, add_loras, scaled_loras
 from ..pipeline.opening import (
-    Source,
-    add_loras,
     check_offload,
     check_sources,
     checked_device,
     checked_pipeline,
     load_pipeline,
     put_on,
-    scaled_loras,
 )
+from ..placement import MaxMemory, Settings
 from ..planning.configs import BaseConfig
 from ..planning.spec import Spec, as_config, is_json, is_ours
 from ..reporting.preview import preview
@@ -70,6 +69,14 @@ def _label(spec: Any, config: Any) -> str:
 def _one_spelling(source: str | os.PathLike[str]) -> str:
     """Of a local path, so that a baseline is recognised from any working directory."""
     return str(Path(source).resolve() if Path(source).exists() else source)
+
+
+def _described(loras: list[Lora]) -> Any:
+    each = [
+        {"source": _one_spelling(source), "scale": scale} | ({"expert": expert} if expert else {})
+        for source, scale, expert in loras
+    ]
+    return each[0] if len(each) == 1 else each or None
 
 
 def _picture_digest(value: Any) -> str:
@@ -133,6 +140,8 @@ def compare(
     local_files_only: bool = False,
     dtype: torch.dtype | None = None,
     device: str | torch.device | None = None,
+    max_memory: MaxMemory | None = None,
+    offload_folder: Source | None = None,
     **settings: Any,
 ) -> Comparison:
     """Draw the same prompts from the same noise in BF16 and under each setting, and measure the difference.
@@ -149,6 +158,8 @@ def compare(
         local_files_only: Download neither the model nor LPIPS's backbone.
         dtype: To load a folder or repository in. The default is bfloat16.
         device: Where to run. The default is the best device there is.
+        max_memory: The limits of automatic placement, as for `fit`.
+        offload_folder: For weights that fit neither limit.
         **settings: Passed to the pipeline's call, such as `height` or `num_inference_steps`.
     """
     specs = list(quantization) if isinstance(quantization, list | tuple) else [quantization]
@@ -161,8 +172,9 @@ def compare(
         raise InputError("A comparison needs a prompt, and at least one setting besides BF16, which is always run.")
     for prompt in prompts:
         check_text(prompt, "A prompt")
-    loras = [{"source": _one_spelling(source), "scale": scale} for source, scale in scaled_loras(lora, lora_scale)]
-    check_sources(*(source for source, _ in scaled_loras(lora, lora_scale)))
+    loras = scaled_loras(lora, lora_scale)
+    check_sources(*(each.source for each in loras))
+    Settings(max_memory, offload_folder)  # For its checks.
     check_offload(offload)
     check_offload(baseline_offload)
     device, described = checked_device(device), _describe(settings)
@@ -172,18 +184,19 @@ def compare(
     else:
         name, dtype = _checked_pipeline(model, to_apply, settings, dtype), model.dtype
     inputs = {"model": name, "prompts": prompts, "seed": seed, "settings": described}
-    inputs |= {"lora": loras[0] if len(loras) == 1 else loras or None, "dtype": str(dtype).removeprefix("torch.")}
+    inputs |= {"lora": _described(loras), "dtype": str(dtype).removeprefix("torch.")}
     metrics = Metrics(local_files_only)
 
     def load(config: Any, place: torch.device | None) -> DiffusionPipeline:
         source, config = (config, None) if is_pipeline(config) else (model, config)
         if not is_pipeline(source):
             options: dict[str, Any] = {"lora": lora, "lora_scale": lora_scale, "local_files_only": local_files_only}
+            options |= {"max_memory": max_memory, "offload_folder": offload_folder}
             return load_pipeline(source, config, dtype=dtype, device=place, call=settings, **options)
         twin = twin_of(source) if config is None else quantize(twin_of(source), config)
-        add_loras(twin, lora, lora_scale, local_files_only)
+        add_loras(twin, loras, local_files_only)
         if place is not None:
-            put_on(twin, place)
+            put_on(twin, place, max_memory, offload_folder)
         return twin
 
     def run(config: Any, label: str, offload: str | None) -> Run:
@@ -196,7 +209,7 @@ def compare(
         for pipe in filter(is_pipeline, (model, *configs)):
             stack.enter_context(parked(pipe))
         path = None if baseline is None else Path(baseline).expanduser()
-        sources = () if path is None else (model, *(source for source, _ in scaled_loras(lora, lora_scale)))
+        sources = () if path is None else (model, *(each.source for each in loras))
         weights = [identity_of(source, local_files_only) for source in sources]
         if path is not None and path.exists():
             reference = load_baseline(path, inputs, weights)

@@ -81,7 +81,7 @@ def record(
         pipe.set_progress_bar_config(desc=f"{printable(label[:30])}, {progress}", leave=False, disable=None)
         start = time.perf_counter()
         call = pipe, prompt, seed, settings  # Making a PIL image waits for the device.
-        frames = film(*call).frames if makes_video(pipe) else [draw(*call)]
+        frames = film(*call)[0].frames if makes_video(pipe) else draw(*call)[:1]
         return [frame.convert("RGB") for frame in frames], time.perf_counter() - start
 
     _, warmup_seconds = timed(prompts[0], "warm-up")

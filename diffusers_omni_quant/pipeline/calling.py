@@ -85,7 +85,7 @@ def check_call(pipeline: Any, settings: Mapping[str, Any]) -> None:
             raise InputError(f"{name} ignores a negative prompt unless true_cfg_scale is above 1.")
 
 
-def _open_picture(path: Path) -> Image.Image:
+def open_picture(path: Path) -> Image.Image:
     """A small file can stand for more pixels than there is memory, so its size is checked before it is decoded."""
     too_large = InputError(f"{path} has more pixels than {LARGEST_SIDE}x{LARGEST_SIDE}. Scale it down.")
     try:
@@ -100,11 +100,19 @@ def _open_picture(path: Path) -> Image.Image:
 
 
 def read_picture(path: Path, is_mask: bool = False) -> Image.Image:
-    """Upright, and as it looks: on white where it is transparent, or for a mask on black."""
-    with _open_picture(path) as file:
-        picture = ImageOps.exif_transpose(file)
-        if picture.mode.startswith("I"):  # Pillow would clip 16 bits to 8, not scale them.
-            picture = picture.point(lambda value: value / 257)
-        picture = picture.convert("RGBA")
+    with open_picture(path) as file:
+        return flattened(upright(file), is_mask)
+
+
+def upright(file: Image.Image) -> Image.Image:
+    """In RGBA."""
+    picture = ImageOps.exif_transpose(file)
+    if picture.mode.startswith("I"):  # Pillow would clip 16 bits to 8, not scale them.
+        picture = picture.point(lambda value: value / 257)
+    return picture.convert("RGBA")
+
+
+def flattened(picture: Image.Image, is_mask: bool = False) -> Image.Image:
+    """As it looks: on white where it is transparent, or for a mask on black."""
     flat = Image.alpha_composite(Image.new("RGBA", picture.size, "black" if is_mask else "white"), picture)
     return flat.convert("L" if is_mask else "RGB")

@@ -16,15 +16,15 @@ from ..common.errors import InputError
 from ..hosts.models import is_modular
 from ..hosts.refusals import refusals_as_mistakes
 from ..placement import MaxMemory, best_device
+from ..placement.limits import parse_limits
 from ..planning.spec import Spec, as_config
 from .calling import check_call
-from .index import saved_pipeline
+from .index import saved_index, saved_pipeline
+from .loras import Source, add_loras, check_experts, scaled_loras
 from .modular import load_modular
 from .placing import fit
 
 logger = logging.getLogger(__name__)
-
-Source = str | os.PathLike[str]
 
 OFFLOAD_MODES = ("model", "sequential")
 
@@ -45,15 +45,22 @@ def checked_device(name: str | torch.device | None) -> torch.device:
     return torch.device(text)
 
 
-def _limits_on(device: torch.device) -> MaxMemory | None:
+def _limits_on(device: torch.device, max_memory: MaxMemory | None) -> MaxMemory | None:
     """Automatic placement takes the GPU that its limits name."""
-    return None if device.index is None else {device.index: sys.maxsize}
+    if device.index is None or parse_limits(max_memory)[0]:
+        return max_memory
+    return {device.index: sys.maxsize, **(max_memory or {})}
 
 
-def put_on(pipe: DiffusionPipeline, device: torch.device) -> None:
+def put_on(
+    pipe: DiffusionPipeline,
+    device: torch.device,
+    max_memory: MaxMemory | None = None,
+    offload_folder: Source | None = None,
+) -> None:
     """Place a pipeline that is on the CPU."""
     if device.type != "cpu":
-        fit(pipe, _limits_on(device))
+        fit(pipe, _limits_on(device, max_memory), offload_folder)
 
 
 def check_offload(offload: str | None) -> None:
@@ -89,61 +96,32 @@ def load_pipeline(
     dtype: torch.dtype = torch.bfloat16,
     local_files_only: bool = False,
     device: torch.device | None = None,
-    offload_folder: str | None = None,
+    max_memory: MaxMemory | None = None,
+    offload_folder: Source | None = None,
     call: Mapping[str, Any] | None = None,
 ) -> DiffusionPipeline:
     """The pipeline in `dtype` except for what `spec` quantizes: placed automatically on `device`, or on the CPU.
 
     Given the arguments of its `call`, a modular pipeline loads only the components that those need.
     """
-    check_sources(model, *(source for source, _ in scaled_loras(lora, lora_scale)))
+    loras = scaled_loras(lora, lora_scale)
+    check_sources(model, *(each.source for each in loras))
+    if any(each.expert for each in loras):
+        check_experts(loras, saved_index(model).denoisers())
     options: dict[str, Any] = {} if spec is None else {"quantization_config": as_config(spec)}
     if device is not None and device.type == best_device().type:
-        options |= {"device_map": "auto", "max_memory": _limits_on(device), "offload_folder": offload_folder}
+        options |= {
+            "device_map": "auto",
+            "max_memory": _limits_on(device, max_memory),
+            "offload_folder": offload_folder,
+        }
     options |= {"dtype": dtype, "local_files_only": local_files_only}
     if is_modular(pipe := saved_pipeline(model, local_files_only)):
         pipe = load_modular(pipe, os.fspath(model), call, options)
     else:
         pipe = DiffusionPipeline.from_pretrained(os.fspath(model), **options)
-    add_loras(pipe, lora, lora_scale, local_files_only)
+    add_loras(pipe, loras, local_files_only)
     return pipe
-
-
-@refusals_as_mistakes()
-def add_loras(
-    pipe: DiffusionPipeline,
-    lora: Source | Sequence[Source] | None,
-    lora_scale: float | Sequence[float],
-    local_files_only: bool,
-) -> None:
-    loras = scaled_loras(lora, lora_scale)
-    names = [f"lora_{index}" for index in range(len(loras))]
-    for name, (source, _) in zip(names, loras, strict=True):
-        _load_lora(pipe, source, name, local_files_only)
-    if loras:
-        pipe.set_adapters(names, [scale for _, scale in loras])
-
-
-def scaled_loras(lora: Source | Sequence[Source] | None, scale: float | Sequence[float]) -> list[tuple[Source, float]]:
-    sources = [] if lora is None else [lora] if isinstance(lora, str | os.PathLike) else list(lora)
-    scales = list(scale) if isinstance(scale, Sequence) else [scale] * len(sources)
-    if len(scales) != len(sources):
-        raise InputError(f"There are {len(sources)} LoRAs and {len(scales)} scales. Give one scale for each, or none.")
-    return list(zip(sources, scales, strict=True))
-
-
-def _load_lora(pipe: DiffusionPipeline, lora: Source, adapter: str, local_files_only: bool) -> None:
-    if not hasattr(pipe, "load_lora_weights"):
-        raise InputError(f"{type(pipe).__name__} takes no LoRA.")
-    path = Path(lora)
-    source, name = (path.parent, path.name) if path.is_file() else (lora, None)
-    options = {"weight_name": name, "adapter_name": adapter, "local_files_only": local_files_only}
-    pipe.load_lora_weights(os.fspath(source), **options)
-    if getattr(pipe, "transformer_2", None) is not None:
-        pipe.load_lora_weights(os.fspath(source), load_into_transformer_2=True, **options)
-    # diffusers only warns when no key of a LoRA fits the model.
-    if not any(adapter in names for names in pipe.get_list_adapters().values()):
-        raise InputError(f"No layer of {type(pipe).__name__} matches the LoRA {lora}.")
 
 
 def offloaded(pipe: DiffusionPipeline, offload: str | None, device: torch.device) -> DiffusionPipeline:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import logging
 import operator
 from collections.abc import Mapping
@@ -55,13 +56,19 @@ def check_draws(pipeline: Any) -> None:
         raise InputError(f"{name_of(pipeline)} makes video, and only pipelines that make pictures can be used here.")
 
 
-def draw(pipe: DiffusionPipeline, prompt: str, seed: int, settings: Mapping[str, Any]) -> Image:
+def draw(pipe: DiffusionPipeline, prompt: str, seed: int, settings: Mapping[str, Any]) -> list[Image]:
+    """All that the call makes. Qwen-Image-Layered gives a list of layers for each picture."""
     check_draws(pipe)
     check_call(pipe, settings)
     images = getattr(call_pipeline(pipe, prompt, seed, settings), "images", None)
-    if images is None or not isinstance(images[0], Image):
-        raise InputError(f"{type(pipe).__name__} did not return one picture; only pipelines that do can be used here.")
-    return images[0]
+    made = (
+        [each for item in images for each in (item if isinstance(item, list) else [item])]
+        if isinstance(images, list)
+        else []
+    )
+    if not made or not isinstance(made[0], Image):
+        raise InputError(f"{type(pipe).__name__} did not return pictures; only pipelines that do can be used here.")
+    return made
 
 
 class Film(NamedTuple):
@@ -78,12 +85,15 @@ def _sample_rate(pipe: DiffusionPipeline) -> int | None:
     return None
 
 
-def film(pipe: DiffusionPipeline, prompt: str, seed: int, settings: Mapping[str, Any]) -> Film:
+def film(pipe: DiffusionPipeline, prompt: str, seed: int, settings: Mapping[str, Any]) -> list[Film]:
     check_call(pipe, settings)
     output = call_pipeline(pipe, prompt, seed, {**settings, "output_type": "pil"})
     videos = output.videos if is_modular(pipe) else output[0]
-    frames = list(videos if isinstance(videos[0], Image) else videos[0])
-    sound = getattr(output, "sound", None) if getattr(output, "audio", None) is None else output.audio[0]
-    if sound is None or (rate := _sample_rate(pipe)) is None:
-        return Film(frames, None, None)
-    return Film(frames, torch.as_tensor(sound).float().cpu(), rate)
+    videos = [videos] if isinstance(videos[0], Image) else videos
+    sounds = [getattr(output, "sound", None)] if getattr(output, "audio", None) is None else output.audio
+    rate = None if sounds[0] is None else _sample_rate(pipe)
+    tracks = () if rate is None else (torch.as_tensor(sound).float().cpu() for sound in sounds)
+    return [
+        Film(list(frames), track, rate)
+        for frames, track in zip(videos, itertools.chain(tracks, itertools.repeat(None)), strict=False)
+    ]

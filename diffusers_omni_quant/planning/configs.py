@@ -69,7 +69,7 @@ def _without_query(reference: str) -> str:
     return reference.partition("?")[0] if is_url else reference
 
 
-def _last_part(reference: str) -> str:
+def last_part(reference: str) -> str:
     return PureWindowsPath(_without_query(reference)).name or "."
 
 
@@ -163,7 +163,7 @@ class BaseConfig(QuantizationConfigMixin, TransformersConfigMixin):
         # This is saved, and sent to the Hub in the user agent, so only a reference's last part goes in.
         for argument in self.references:
             if data.get(argument) is not None:
-                data[argument] = _last_part(data[argument])
+                data[argument] = last_part(data[argument])
         return data | {"quant_method": self.quant_method.value, "format_version": FORMAT_VERSION, "requires": PACKAGE}
 
     def to_diff_dict(self) -> dict[str, Any]:
@@ -195,7 +195,7 @@ class BaseConfig(QuantizationConfigMixin, TransformersConfigMixin):
         return (config, unused) if return_unused_kwargs else config
 
     def file_name(self) -> str:
-        return _last_part(self.source or "")
+        return last_part(self.source or "")
 
     def __eq__(self, other: object) -> bool:
         return type(other) is type(self) and vars(other) == vars(self)

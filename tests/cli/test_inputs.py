@@ -136,11 +136,11 @@ def test_a_single_file_keeps_a_lora(drawn, omni_quant, tmp_path, name, setting):
 @pytest.mark.parametrize(
     ("kind", "flags", "cause"),
     [
-        ("QwenImagePipeline", "--guidance 4", "ignores guidance_scale"),
+        ("QwenImagePipeline", "--guidance 4", "ignores --guidance"),
         ("QwenImagePipeline", "--true-cfg-scale 4", "without a negative prompt"),
-        ("FluxPipeline", "--negative-prompt b", "unless true_cfg_scale"),
+        ("FluxPipeline", "--negative-prompt b", "unless --true-cfg-scale"),
         ("QwenImageEditPipeline", "", "give --image"),
-        ("Flux2Pipeline", "--frames 5", "no 'num_frames'"),
+        ("Flux2Pipeline", "--frames 5", "takes no --frames"),
         ("Flux2Pipeline", "--set sigma=1", "Did you mean 'sigmas'"),
         ("Flux2Pipeline", "--steps 2 --set num_inference_steps=3", "set already"),
         ("Flux2Pipeline", "--image model/model_index.json", "model_index.json"),

@@ -25,7 +25,7 @@ def test_a_plan_needs_no_weights_and_predicts_the_loaded_size(omni_quant):
 
 @pytest.mark.parametrize(
     ("gpu", "host", "verdict"),
-    [("8GiB", "1GiB", "All of it fits"), ("5MiB", "1GiB", "wait in CPU memory"), ("5MiB", "1KiB", "offload_folder")],
+    [("8GiB", "1GiB", "All of it fits"), ("5MiB", "1GiB", "wait in CPU memory"), ("5MiB", "1KiB", "--offload-folder")],
 )
 def test_a_plan_says_how_it_would_be_placed(omni_quant, gpu, host, verdict):
     text = omni_quant("inspect", miniature.PATH, "--quantization", "fp8", "--gpu-memory", gpu, "--host-memory", host)

@@ -154,7 +154,7 @@ def test_a_video_is_compared_frame_by_frame_and_its_baseline_is_kept(tmp_path):
 def test_a_loaded_pipeline_scores_as_its_folder_does_and_is_left_as_it_was(tmp_path, device):
     pipe, quantized = (load_pipeline(miniature.PATH, spec).to(device) for spec in (None, TRANSFORMER_ONLY))
     before = [(id(each), each.device, each.clone()) for each in pipe.transformer.parameters()]
-    picture = draw(pipe, PROMPT, 0, QUICK).tobytes()
+    picture = draw(pipe, PROMPT, 0, QUICK)[0].tobytes()
     call = QUICK | {"lora": write_lora(tmp_path / "style.safetensors")}
 
     (expected,) = compare(miniature.PATH, TRANSFORMER_ONLY, PROMPT, **call).to_dict()["runs"]
@@ -164,7 +164,7 @@ def test_a_loaded_pipeline_scores_as_its_folder_does_and_is_left_as_it_was(tmp_p
     assert [run["label"] for run in runs] == ["transformer: fp8 (1)", "transformer: fp8 (2)"]
     for (identity, place, values), now in zip(before, pipe.transformer.parameters(), strict=True):
         assert (identity, place) == (id(now), now.device) and torch.equal(values, now)
-    assert not pipe.get_list_adapters() and draw(pipe, PROMPT, 0, QUICK).tobytes() == picture
+    assert not pipe.get_list_adapters() and draw(pipe, PROMPT, 0, QUICK)[0].tobytes() == picture
 
 
 @pytest.mark.parametrize(

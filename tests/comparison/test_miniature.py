@@ -35,7 +35,7 @@ def test_it_stays_within_six_megabytes():
 
 def test_it_draws_what_the_prompt_says():
     pipe = load_pipeline(miniature.PATH)
-    circle, square = (draw(pipe, f"a red {shape} on blue", 0, miniature.SETTINGS) for shape in ("circle", "square"))
+    circle, square = (draw(pipe, f"a red {shape} on blue", 0, miniature.SETTINGS)[0] for shape in ("circle", "square"))
     assert is_red_on_blue(circle) and is_red_on_blue(square)
 
     def filled_share_of_its_box(image):

@@ -11,12 +11,15 @@ from http.client import HTTPConnection
 from pathlib import Path
 from types import SimpleNamespace
 
+import diffusers
 import pytest
 from PIL import Image
 
 from diffusers_omni_quant import miniature
 from diffusers_omni_quant.cli import options as flags
+from diffusers_omni_quant.pipeline.running import draw
 from tests.comparison.support import is_red_on_blue
+from tests.support.pipelines import build_pipeline
 
 pytest.importorskip("fastapi")
 openai = pytest.importorskip("openai")
@@ -109,6 +112,73 @@ def test_a_bad_body_is_refused_in_openais_shape(client, body, content_type, stat
     response = connection.getresponse()
     assert (response.status, json.load(response)["error"]["type"]) == (status, "invalid_request_error")
     connection.close()
+
+
+def upload(picture, format="png"):
+    picture.save(file := io.BytesIO(), format)
+    return f"picture.{format}", file.getvalue()
+
+
+RED, GREEN = (Image.new("RGB", (64, 64), colour) for colour in ("red", "green"))
+
+
+def test_an_edit_is_what_the_pipeline_draws_from_those_pictures(client):
+    options = parse("--quantization", "fp8")
+    pipe, sizes = flags.pipeline(options, {}), {"height": 64, "width": 96, "num_inference_steps": 2}
+    fields = {"prompt": PROMPT, "size": "96x64", "stream": False, "extra_body": {"seed": 3, "num_inference_steps": 2}}
+    for sent, given in ((upload(RED), RED), ([upload(RED), upload(GREEN)], [RED, GREEN])):
+        (found,) = client.images.edit(image=sent, **fields).data
+        assert decoded(found).tobytes() == draw(pipe, PROMPT, 3, sizes | {"image": given})[0].tobytes()
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"image": ("a.png", b"no picture")}, "image"),
+        ({"image": ("a.png", upload(RED)[1][:60])}, "image"),
+        ({"image": upload(RED, "bmp")}, "image"),
+        ({"image": upload(Image.new("1", (129, 64)))}, "image"),
+        ({"image": [upload(RED)] * 9}, "image"),
+        ({"mask": upload(RED)}, "mask"),
+        ({"n": 5}, "n"),
+        ({"input_fidelity": "high"}, "input_fidelity"),
+    ],
+    ids=["no picture", "cut off", "bmp", "wide", "nine", "mask", "n", "unknown"],
+)
+def test_a_bad_edit_is_a_400_that_names_its_field(client, fields, param):
+    with pytest.raises(openai.BadRequestError) as refusal:
+        client.images.edit(**{"prompt": PROMPT, "image": upload(RED)} | fields)
+    assert refusal.value.param == param
+
+
+def test_a_web_page_and_a_large_upload_are_refused(client, monkeypatch):
+    with pytest.raises(openai.PermissionDeniedError):
+        client.images.edit(prompt=PROMPT, image=upload(RED), extra_headers={"Origin": "null"})
+    monkeypatch.setitem(server.read_edit.__globals__, "MAX_UPLOAD_BYTES", 100)
+    with pytest.raises(openai.APIStatusError, match="413"):
+        client.images.edit(prompt=PROMPT, image=upload(RED))
+
+
+def test_an_inpainting_pipeline_starts_and_changes_what_is_transparent(tmp_path, monkeypatch):
+    diffusers.FluxInpaintPipeline(**build_pipeline("flux1").components).save_pretrained(tmp_path)
+    apps, masks, call = [], [], diffusers.FluxInpaintPipeline.check_inputs
+    monkeypatch.setattr(uvicorn, "run", lambda app, **address: apps.append(app))
+    server.main([str(tmp_path), "--steps", "2", "--set", "max_sequence_length=16"])
+
+    def check_inputs(pipe, prompt, prompt_2, image, mask_image, *others, **more):
+        masks.append(mask_image.tobytes())
+        return call(pipe, prompt, prompt_2, image, mask_image, *others, **more)
+
+    monkeypatch.setattr(diffusers.FluxInpaintPipeline, "check_inputs", check_inputs)
+    (cut := RED.convert("RGBA")).paste((0, 0, 0, 0), (0, 0, 64, 16))
+    with serving(*apps) as client:
+        for files in ({"image": upload(RED), "mask": upload(cut)}, {"image": upload(cut)}):
+            assert decoded(client.images.edit(prompt=PROMPT, size="64x64", **files).data[0]).size == (64, 64)
+        with pytest.raises(openai.BadRequestError, match="be transparent"):
+            client.images.edit(prompt=PROMPT, image=upload(RED), mask=upload(GREEN))
+        with pytest.raises(openai.BadRequestError, match="/v1/images/edits"):
+            client.images.generate(prompt=PROMPT)
+    assert masks == [b"\xff" * 64 * 16 + bytes(64 * 48)] * 2
 
 
 class HeldPipeline:

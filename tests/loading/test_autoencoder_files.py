@@ -180,6 +180,8 @@ def test_weights_whose_norm_was_folded_in_give_the_same_sound(tmp_path):
 
 def test_minimax_h3_s_int8_decoder_stays_packed(tmp_path):
     vae = small("AutoencoderKLMiniMaxH3", **H3)
+    if "decoder" in vae._keep_in_fp32_modules:
+        pytest.skip("this diffusers keeps the decoder in float32")
     stored, _, values = packed(h3(vae), "INT8_R64", "transformer_blocks")
     config = INT8Config(weights=write_safetensors(tmp_path / "vae.safetensors", stored))
     loaded = type(vae).from_pretrained(config_only(vae, tmp_path / "base"), quantization_config=config)

@@ -78,7 +78,8 @@ def test_ideogram_s_official_folder_draws_what_its_values_do(ideogram, spec, pla
     pipe = diffusers.DiffusionPipeline.from_pretrained(folder, dtype=torch.float32, **options)
     assert relative_error(output(pipe if placing else pipe.to(device)), output(twin)) < 0.03
     for name, format in zip(("transformer", "unconditional_transformer", "text_encoder"), kept, strict=True):
-        assert set(formats(model := getattr(pipe, name)).values()) == {format}
+        model = getattr(pipe, name)
+        assert set(formats(model).values()) == {format}
         if format == "FP8":
             assert_same(Layout()(model.dequantize().cpu()), Layout()(getattr(twin, name)))
 
