@@ -44,11 +44,15 @@ class Trace(TorchDispatchMode):
         return [values[id(each)] for each in self.outputs]
 
 
-@pytest.fixture(autouse=True)
-def _every_call_waits_for_python(monkeypatch, fast_paths):
+def make_every_call_wait_for_python(monkeypatch):
     times = iter(range(10**6, 0, -1))  # Each timed call takes far less than the one before it.
     monkeypatch.setattr(replay, "timed", lambda call, stream: (call(), *[next(times)] * 2))
     monkeypatch.setattr(replay, "_CAPTURE_COST", 1e-6)
+
+
+@pytest.fixture(autouse=True)
+def _replaying(monkeypatch, fast_paths):
+    make_every_call_wait_for_python(monkeypatch)
     if not torch.cuda.is_available():
         monkeypatch.setattr(replay, "Graph", Trace)
         monkeypatch.setattr(replay, "stream_for", lambda tensors: "a stream")
