@@ -41,10 +41,23 @@ def repeated_blocks(model: nn.Module) -> list[list[nn.Module]]:
     return [blocks for blocks in by_class.values() if len(blocks) > 1]
 
 
+def all_modules(block: nn.Module) -> list[Any]:
+    """`block.modules()` builds every name, and small blocks wait for Python."""
+    found = [block]
+    for module in found:
+        found += [child for child in module._modules.values() if child is not None]
+    return found
+
+
 def modules_of(block: nn.Module) -> tuple[Any, ...]:
     """Blocks that agree in this share their compiled code."""
-    kinds = [(name, type(module)) for name, module in block.named_modules()]
-    return *kinds, *((weight.shape, weight.dtype) for weight in block.parameters())
+    found: list[Any] = []
+    for module in all_modules(block):
+        own = vars(module)
+        found += type(module), own.get("format"), *module._modules
+        found += [(each.shape, each.dtype) for each in module._parameters.values() if each is not None]
+        found += [(term.down.shape, term.down.dtype) for term in own.get("low_rank", ())]
+    return tuple(found)
 
 
 def worth_compiling(blocks: list[nn.Module], model: nn.Module) -> list[nn.Module]:

@@ -10,8 +10,9 @@ from torch import nn
 
 from ..common.private import tree_map_only
 from ..kernels.runtime import triton_obstacle
+from .adapters import with_plain_adapters
 from .agreement import agree, kind_of
-from .blocks import modules_of
+from .blocks import all_modules, modules_of
 from .compiler import Program, is_capturing, program_for
 from .forward import BlockForward, warn_once
 from .projection import is_hooked
@@ -40,7 +41,7 @@ class StockForward(BlockForward):
     """For blocks that run too seldom, or do too little, to be worth a compile."""
 
     def obstacle(self, device: torch.device) -> str | None:
-        inner = (module for child in self.owner.module.children() for module in child.modules())
+        inner = all_modules(self.owner.module)[1:]
         return (
             super().obstacle(device)
             or device_obstacle(device)
@@ -56,24 +57,37 @@ class CompiledForward(StockForward):
         super().__init__(block)
         self.int8_attention = int8_attention
         self.attention_note = "8-bit attention where it applies" if int8_attention else ""
+        parameters = self.__signature__.parameters.values()
+        self._optional = {key for i, each in enumerate(parameters) if each.default is None for key in (i, each.name)}
 
-    def _program(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Program:
-        block = self.owner.module
-        chosen = any(getattr(vars(each).get("processor"), "_attention_backend", None) for each in block.modules())
-        return program_for((modules_of(block), kind_of((args, kwargs))), self.int8_attention and not chosen)
+    def _without_empty_options(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """`attention_kwargs={"scale": 0.5}` reaches a block as an empty dict, where other calls give None."""
+
+        def plain(key: int | str, value: Any) -> Any:
+            return None if type(value) is dict and not value and key in self._optional else value
+
+        return tuple(map(plain, range(len(args)), args)), {key: plain(key, value) for key, value in kwargs.items()}
+
+    def _program(self, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Program:
+        int8_attention = self.int8_attention and not any(
+            getattr(vars(each).get("processor"), "_attention_backend", None) for each in all_modules(block)
+        )
+        return program_for((modules_of(block), kind_of((args, kwargs))), int8_attention)
 
     def _attempt(self, x: torch.Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
             call_of((args, kwargs))
         except OpaqueError as error:
             return f"not compiled, since {error}"
-        program = self._program(args, kwargs)
+        args, kwargs = self._without_empty_options(args, kwargs)
+        block = with_plain_adapters(self.owner.module, x.device)
+        program = self._program(block, args, kwargs)
         if program.failure is None and not program.is_checked:
-            self._check(program, args, kwargs)
+            self._check(program, block, args, kwargs)
         if program.failure is not None:
             return program.failure
         try:
-            result = program(self.owner.module, args, kwargs)
+            result = program(block, args, kwargs)
         except Exception as error:
             if isinstance(error, torch.OutOfMemoryError) or is_capturing():
                 raise
@@ -82,12 +96,12 @@ class CompiledForward(StockForward):
         self.attention_note = program.attention_note
         return result
 
-    def _check(self, program: Program, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _check(self, program: Program, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Compile, and compare with the stock forward. Both get copies, since a block may write to its input."""
-        block, arguments = self.owner.module, _copied((args, kwargs))
+        arguments, attributes = _copied((args, kwargs)), _attributes(self.owner.module)
         expected = self._stock(*arguments)
-        if call_of(arguments)[0] != call_of((args, kwargs))[0]:
-            program.failure = "not compiled, since it keeps something in its arguments"
+        if call_of(arguments)[0] != call_of((args, kwargs))[0] or _attributes(self.owner.module) != attributes:
+            program.failure = "not compiled, since it keeps something from call to call"
             return
         _log.warning(
             "Compiling %s, which can take 25 s the first time and a few seconds in later runs. fused=False skips it.",
@@ -111,6 +125,10 @@ class CompiledForward(StockForward):
         program.failure = f"torch.compile failed ({why})"
         warn_once(f"Running {name} uncompiled, and slower: {program.failure}.")
         return program.failure
+
+
+def _attributes(block: nn.Module) -> list[Any]:
+    return [(name, id(value)) for module in all_modules(block) for name, value in vars(module).items()]
 
 
 def _copied(arguments: Any) -> Any:

@@ -1,13 +1,11 @@
-"""`torch.compile` for a block's stock forward: once for each kind of block, for any number of tokens and any scale."""
+"""`torch.compile` for a block's stock forward: once for each kind of block, and for any number of tokens."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
-import threading
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -19,7 +17,6 @@ from .graph_attention import use_int8_attention
 _FEWEST_TOKENS = 16  # A shorter axis is taken for a batch, or for the parts of a modulation, until it changes.
 
 _numbers = itertools.count()
-_adapters_lock = threading.RLock()
 
 
 def lower(graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
@@ -61,8 +58,7 @@ class Program:
             if isinstance(leaves[index], torch.Tensor):
                 leaves[index] = leaves[index].detach()  # The mark is an attribute, and the tensor is the caller's.
                 torch._dynamo.maybe_mark_dynamic(leaves[index], axes)
-        with _scales_as_tensors(block):
-            return self._compiled(type(block).forward, block, *tree_unflatten(leaves, structure))
+        return self._compiled(type(block).forward, block, *tree_unflatten(leaves, structure))
 
 
 @functools.lru_cache(maxsize=256)
@@ -82,26 +78,3 @@ def _token_axes(leaves: list[Any]) -> list[list[int]]:
     ]
     lengths = {size for shape, mask in zip(shapes, is_mask, strict=True) for size in (shape if mask else shape[:-1])}
     return [[axis for axis, size in enumerate(shape) if size in lengths and size >= _FEWEST_TOKENS] for shape in shapes]
-
-
-@contextlib.contextmanager
-def _scales_as_tensors(block: nn.Module) -> Iterator[None]:
-    """peft keeps an adapter's scale as a number, and Dynamo would compile again for another."""
-    layers = [each for each in block.modules() if "base_layer" in each._modules and "scaling" in vars(each)]
-    if not layers:
-        yield
-        return
-    device = next(block.parameters()).device
-    with _adapters_lock:
-        numbers = [vars(layer)["scaling"] for layer in layers]
-        try:
-            for layer, scales in zip(layers, numbers, strict=True):
-                vars(layer)["scaling"] = {name: _as_tensor(scale, device) for name, scale in scales.items()}
-            yield
-        finally:
-            for layer, scales in zip(layers, numbers, strict=True):
-                vars(layer)["scaling"] = scales
-
-
-def _as_tensor(scale: Any, device: torch.device) -> torch.Tensor:
-    return scale if isinstance(scale, torch.Tensor) else torch.full((), scale, dtype=torch.float32, device=device)

@@ -75,10 +75,10 @@ def projection_obstacle(module: Any, device: torch.device) -> str | None:
     return projection_obstacle(module.base_layer, device)
 
 
-def _layer_and_terms(module: Any) -> tuple[Any, list[LowRank]]:
+def layer_and_terms(module: Any) -> tuple[Any, list[LowRank]]:
     if type(module) in _PLAIN:
         return module, module.low_rank if type(module) is QuantizedLinear else []
-    layer, terms = _layer_and_terms(module.base_layer)
+    layer, terms = layer_and_terms(module.base_layer)
     downs, ups = module.lora_A, module.lora_B
     return layer, [
         *terms,
@@ -90,7 +90,7 @@ class Projections:
     """Layers that read one input. Made for each call, since adapters come and go."""
 
     def __init__(self, modules: Sequence[nn.Module], device: torch.device) -> None:
-        self._layers, self._terms = zip(*map(_layer_and_terms, modules), strict=True)
+        self._layers, self._terms = zip(*map(layer_and_terms, modules), strict=True)
         self._codes = [UNQUANTIZED if type(layer) is nn.Linear else layer.code_on(device) for layer in self._layers]
         # What the kernel before them may write.
         self.takes = self._codes[0] if len(set(self._codes)) == 1 else UNQUANTIZED

@@ -84,11 +84,12 @@ def test_a_unet_s_blocks_are_found_inside_its_stages(device):
 
 
 @pytest.mark.slow
-def test_an_adapter_s_scale_compiles_nothing(device, compilations):
+def test_another_scale_or_adapter_of_the_same_shape_compiles_nothing(device, compilations):
     model, stock = pair(anima, device)
+    targets = ["to_q", "net.2", "linear_2"]  # The last is too narrow to be quantized.
     for each in (model, stock):
         torch.manual_seed(0)
-        each.add_adapter(LoraConfig(r=4, target_modules=["to_q", "net.2"], init_lora_weights=False))
+        each.add_adapter(LoraConfig(r=4, target_modules=targets, init_lora_weights=False))
     results = []
     for scale in (1.0, 0.3, -2):
         for each in (model, stock):
@@ -96,8 +97,28 @@ def test_an_adapter_s_scale_compiles_nothing(device, compilations):
         results.append(run(stock))
         assert relative_error(run(model), results[-1]) < 0.01
     assert relative_error(results[0], results[2]) > 0.05
-    assert len(compilations) == 1
+    for each in (model, stock):
+        torch.manual_seed(2)
+        each.add_adapter(LoraConfig(r=4, target_modules=targets, init_lora_weights=False), "other")
+    assert relative_error(run(model), run(stock)) < 0.01 < relative_error(run(stock), results[0])
+    assert (len(compilations), blocks(model)) == (1, {(True, "")})
     assert model.transformer_blocks[0].attn1.to_q.scaling == stock.transformer_blocks[0].attn1.to_q.scaling
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["dora", "joined"])
+def test_other_adapters_take_any_scale_too(kind, device, compilations):
+    model, stock = pair(unet, device)
+    for each in (model, stock):
+        torch.manual_seed(0)
+        each.add_adapter(LoraConfig(r=4, target_modules=["to_v"], init_lora_weights=False, use_dora=kind == "dora"))
+        if kind == "joined":
+            each.fuse_qkv_projections()
+    for scale in (1.0, 5):
+        for each in (model, stock):
+            each.set_adapters("default", scale)
+        assert relative_error(run(model, 4), run(stock, 4)) < 0.01
+        assert (len(compilations), blocks(model)) == (1, {(True, "")})
 
 
 @pytest.mark.parametrize(
