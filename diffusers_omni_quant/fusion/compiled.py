@@ -60,10 +60,16 @@ class CompiledForward(StockForward):
         parameters = self.__signature__.parameters.values()
         self._optional = {key for i, each in enumerate(parameters) if each.default is None for key in (i, each.name)}
 
-    def _without_empty_options(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """`attention_kwargs={"scale": 0.5}` reaches a block as an empty dict, where other calls give None."""
+    def _in_one_form(self, x: torch.Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Each other form would cost a compile.
+
+        A first block often gets its tokens as a view. `attention_kwargs={"scale": 0.5}` arrives as an empty dict, where
+        other calls give None.
+        """
 
         def plain(key: int | str, value: Any) -> Any:
+            if isinstance(value, torch.Tensor):
+                return value.contiguous() if value.ndim == x.ndim and value.shape[-1:] == x.shape[-1:] else value
             return None if type(value) is dict and not value and key in self._optional else value
 
         return tuple(map(plain, range(len(args)), args)), {key: plain(key, value) for key, value in kwargs.items()}
@@ -79,7 +85,7 @@ class CompiledForward(StockForward):
             call_of((args, kwargs))
         except OpaqueError as error:
             return f"not compiled, since {error}"
-        args, kwargs = self._without_empty_options(args, kwargs)
+        args, kwargs = self._in_one_form(x, args, kwargs)
         block = with_plain_adapters(self.owner.module, x.device)
         program = self._program(block, args, kwargs)
         if program.failure is None and not program.is_checked:

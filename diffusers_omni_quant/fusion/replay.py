@@ -6,11 +6,13 @@ Timing decides where that is. It cannot change a result, since a graph is kept o
 from __future__ import annotations
 
 import math
+import sys
 import threading
 import time
-import weakref
+import traceback
 from collections import OrderedDict
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import torch
@@ -29,17 +31,22 @@ _REST = 100  # Calls that pass before a block that was left alone is timed again
 _CAPTURE_COST = 3  # In calls.
 # Other code may have effects that a replay would leave out.
 _LIBRARIES = ("torch.", "diffusers.", "transformers.", "peft.", "diffusers_omni_quant.")
-_QUIET = 2.0  # Seconds. Another thread that drew random numbers or waited for the GPU during a capture would fail.
+_MODELS = ("torch.nn.", "diffusers.", "transformers.")
 
-_last_calls: weakref.WeakKeyDictionary[threading.Thread, float] = weakref.WeakKeyDictionary()
 _refusals: dict[type, str] = {}
 
 
+def _may_use_the_gpu(innermost: FrameType) -> bool:
+    """A thread does so within a model or a pipeline, or in other code that imports torch. Idle ones wait elsewhere."""
+    modules = [frame.f_globals.get("__name__") or "" for frame, _ in traceback.walk_stack(innermost)]
+    is_own_code = "torch" in innermost.f_globals and not modules[0].startswith("torch.")
+    return is_own_code or any(module.startswith(_MODELS) for module in modules)
+
+
 def _is_alone() -> bool:
-    own, since = threading.current_thread(), time.monotonic() - _QUIET
-    return not any(
-        thread is not own and thread.is_alive() and last > since for thread, last in list(_last_calls.items())
-    )
+    """During a capture, torch refuses another thread's random numbers, and CUDA its wait for the whole GPU."""
+    own = threading.get_ident()
+    return not any(_may_use_the_gpu(frame) for thread, frame in sys._current_frames().items() if thread != own)
 
 
 def stream_for(tensors: list[torch.Tensor]) -> Any:
@@ -97,7 +104,6 @@ class Replays:
         self._known.clear()
 
     def run(self, block: nn.Module, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        _last_calls[threading.current_thread()] = time.monotonic()
         has_hooks = module_internals._global_forward_hooks or module_internals._global_forward_pre_hooks
         if has_hooks or torch.is_grad_enabled():
             return forward(args, kwargs)
@@ -117,7 +123,7 @@ class Replays:
                 self._known[key] = known
                 return result
             known = 0
-        if known >= self._patience and _is_alone():
+        if known >= self._patience:
             return self._consider(block, forward, (args, kwargs), key)
         self._remember(key, known + 1)
         return forward(args, kwargs)
@@ -138,6 +144,9 @@ class Replays:
             return result
         try:
             _require_capturable(block, tensors, state, has_same_arguments=call_of(arguments)[0] == call)
+            if not _is_alone():
+                self.failure = "no CUDA graph while another thread may use the GPU"
+                return result
             replay = _Replay(forward, arguments, tensors)
             if not _are_equal(replay(tensors), result):
                 raise RuntimeError("its replay gives other bits")

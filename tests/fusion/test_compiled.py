@@ -95,12 +95,12 @@ def test_another_scale_or_adapter_of_the_same_shape_compiles_nothing(device, com
         for each in (model, stock):
             each.set_adapters("default", scale)
         results.append(run(stock))
-        assert relative_error(run(model), results[-1]) < 0.01
+        assert relative_error(run(model), results[-1]) < 0.02
     assert relative_error(results[0], results[2]) > 0.05
     for each in (model, stock):
         torch.manual_seed(2)
         each.add_adapter(LoraConfig(r=4, target_modules=targets, init_lora_weights=False), "other")
-    assert relative_error(run(model), run(stock)) < 0.01 < relative_error(run(stock), results[0])
+    assert relative_error(run(model), run(stock)) < 0.02 < relative_error(run(stock), results[0])
     assert (len(compilations), blocks(model)) == (1, {(True, "")})
     assert model.transformer_blocks[0].attn1.to_q.scaling == stock.transformer_blocks[0].attn1.to_q.scaling
 

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -160,14 +161,21 @@ def test_a_block_that_keeps_the_gpu_busy_gets_no_graph(device, monkeypatch):
 
 
 def test_nothing_is_captured_while_another_thread_runs_a_model(device, monkeypatch):
-    monkeypatch.setattr(replay, "_QUIET", 1000)
-    model, call = load("flux2", device), caller("flux2", device)
+    monkeypatch.setattr(replay, "_REST", 1)
+    model, call, meeting = load("flux2", device), caller("flux2", device), threading.Barrier(2, timeout=60)
+    dense = torch.nn.Identity()
+    dense.register_forward_hook(lambda *_: (meeting.wait(), meeting.wait()))
     with ThreadPoolExecutor(1) as other:
-        other.submit(call, model).result()
+        running = other.submit(dense, None)
+        meeting.wait()
         for _ in range(CALLS):
             call(model)
-        assert replayed(model) == {False}
-    assert_replays_exactly(model, call)
+        assert {block.note for block in report(model).components["model"].blocks} == {
+            "no CUDA graph while another thread may use the GPU"
+        }
+        meeting.wait()
+        running.result()
+        assert_replays_exactly(model, call)  # An idle thread is no obstacle.
 
 
 def test_moving_a_model_drops_its_graphs_and_they_do_not_keep_it(device):
