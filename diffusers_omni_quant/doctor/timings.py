@@ -84,11 +84,11 @@ def time_products(device: torch.device) -> list[dict[str, Any]]:
 
 def time_attention(device: torch.device) -> list[dict[str, Any]]:
     def timing(is_dense: bool) -> float:
-        operands = [samples.normal(device, *_ATTENTION) for _ in range(3)]
+        query, key, value = (samples.normal(device, *_ATTENTION) for _ in range(3))
         if is_dense:
-            by_head = [each.transpose(1, 2) for each in operands]
-            return _seconds(lambda: functional.scaled_dot_product_attention(*by_head), device)
-        return _seconds(functools.partial(int8_attention, *operands, None, samples.value_dtype(device)), device)
+            query, key, value = (each.transpose(1, 2) for each in (query, key, value))
+            return _seconds(lambda: functional.scaled_dot_product_attention(query, key, value), device)
+        return _seconds(functools.partial(int8_attention, query, key, value, None, samples.value_dtype(device)), device)
 
     if obstacle := EIGHT_BIT["int8"].obstacle((1, 1), device) or kernel_obstacle(device):
         return _rows({"8-bit": obstacle})

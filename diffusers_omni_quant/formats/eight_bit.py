@@ -14,7 +14,9 @@ class EightBit(Format):
         return columns
 
     def encode(self, rows: torch.Tensor) -> Payload:
-        return Payload(*round_weight(rows, *self.own_code(rows.shape[1])))
+        dtype, rotation = self.own_code(rows.shape[1])
+        assert dtype is not None
+        return Payload(*round_weight(rows, dtype, rotation))
 
     def is_operand(self, columns: int, code: RowCode) -> bool:
         return code == self.own_code(columns)

@@ -25,7 +25,7 @@ class Blocks(Format):
 
     def operand_scale(self, qweight: torch.Tensor, code: RowCode) -> torch.Tensor:
         assert code.dtype is not None
-        return weight_scales(ggml.decode(qweight, self.name, torch.float32), *code)
+        return weight_scales(ggml.decode(qweight, self.name, torch.float32), code.dtype, code.rotation)
 
     def is_finite(self, payload: Payload) -> torch.Tensor | bool:
         return super().is_finite(payload) & ggml.has_finite_scales(payload.qweight, self.name)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import concurrent.futures
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,15 +10,17 @@ from torch import nn
 
 from ..fusion import fused_blocks
 from ..loading.supply import Supply
-from ..loading.warming import start_warming
+from ..loading.warming import Warming
 from ..placement import Landing
 from ..weights.payload import work_device
 
 
 class Arrival:
-    def __init__(self, model: nn.Module, supply: Supply, landing: Landing | None) -> None:
-        self._model, self._supply, self._landing = model, supply, landing
-        self._warming: list[concurrent.futures.Future[object]] | None = None
+    def __init__(self, model: nn.Module, supply: Supply, landing: Landing | None, warming: Warming | None) -> None:
+        """A `warming` that is given is a whole pipeline's, which waits for it after its last model."""
+        self._supply, self._landing = supply, landing
+        self._warming = warming or Warming([model], map(model.get_submodule, fused_blocks(model)))
+        self._waits, self._has_begun = warming is None, False
         self.keys = list(supply.sources)
         """Of the state dict, in the order in which to take them."""
         self.is_placed = landing is not None
@@ -50,9 +51,9 @@ class Arrival:
         return self._gpu() is None or (self._landing is not None and self._landing.keeps_files)
 
     def take(self, key: str) -> torch.Tensor:
-        if self._warming is None:
-            blocks = map(self._model.get_submodule, fused_blocks(self._model))
-            self._warming = start_warming(self._model, blocks, self._gpu() or work_device())
+        if not self._has_begun:
+            self._has_begun = True
+            self._warming.start(self._gpu() or work_device())
         if self._landing is not None:
             self._landing.before(key)
         return self._supply.take(key)
@@ -65,7 +66,8 @@ class Arrival:
         self.check()
         if self._landing is not None:
             self._landing.finish()
-        concurrent.futures.wait(self._warming or ())
+        if self._waits:
+            self._warming.wait()
         del self._supply.destination  # The cycle would keep the model until the collector runs.
 
     def close(self) -> None:

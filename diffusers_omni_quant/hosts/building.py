@@ -12,6 +12,7 @@ import torch
 
 from ..loading.load import Load
 from ..loading.opening import Weights
+from ..loading.warming import Warming
 from ..placement import Landing
 
 
@@ -25,6 +26,8 @@ class Request:
     pipeline: str = ""
     watch: Callable[[Any, Iterable[str]], Landing] | None = None
     """For a model that is placed as it loads. It takes the model and the keys of its state dict."""
+    warming: Warming | None = None
+    """Of all the pipeline's models."""
     state_dict: dict[str, Any] = field(default_factory=dict)
 
 
@@ -38,7 +41,8 @@ def current_request() -> Request:
 @contextlib.contextmanager
 def requesting(**details: Any) -> Iterator[None]:
     outer = current_request()
-    token = _request.set(Request(**{"pipeline": outer.pipeline, "watch": outer.watch, **details}))
+    inherited = {"pipeline": outer.pipeline, "watch": outer.watch, "warming": outer.warming}
+    token = _request.set(Request(**inherited | details))
     try:
         yield
     finally:

@@ -76,7 +76,7 @@ class SharedQuantizer:
             load = request.load or Load(config, blueprint_of(model), request.weights, request.pipeline)
             self.quantization_config, blueprint, supply = load.config, load.blueprint, load.supply()
         self._equip(blueprint, model)
-        self._arrival = Arrival(model, supply, request.watch and request.watch(model, supply.sources))
+        self._arrival = Arrival(model, supply, request.watch and request.watch(model, supply.sources), request.warming)
         self._arrival.device_map = self._device_map
         return self._arrival
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import torch
 from torch import nn
@@ -18,7 +18,7 @@ from ..kernels.int8_gemm import int8_gemm
 from ..kernels.rows import RowCode
 from ..layers import QuantizedLinear, packed_layers
 
-_THREADS = 6
+_THREADS = 8
 _LEAST_BYTES = 2**29  # A smaller model loads too soon to hide anything, and the scratch memory would count.
 _ROWS, _DEPTH = 16, 256
 _SIDES = (512, 2048, 4096)  # Of square outputs. The product has a form for each size.
@@ -86,12 +86,24 @@ def _tasks(layers: list[QuantizedLinear], blocks: Iterable[nn.Module], device: t
             yield functools.partial(_decode, name, columns, dtype, code, device)
 
 
-def start_warming(model: nn.Module, blocks: Iterable[nn.Module], device: torch.device) -> list[Future[object]]:
-    """`blocks` are its fused ones. Wait for the futures before the model is used."""
-    layers = [layer for layer in packed_layers(model).values() if isinstance(layer, QuantizedLinear)]
-    if device.type != "cuda" or sum(layer.qweight.nbytes for layer in layers) < _LEAST_BYTES:
-        return []
-    pool = ThreadPoolExecutor(_THREADS, "omni-quant-compiler")
-    futures = [pool.submit(task) for task in _tasks(layers, blocks, device)]
-    pool.shutdown(wait=False)
-    return futures
+class Warming:
+    """For models that have their quantized layers. `blocks` are those of theirs that are fused."""
+
+    def __init__(self, models: Iterable[nn.Module], blocks: Iterable[nn.Module]) -> None:
+        packed = (layer for model in models for layer in packed_layers(model).values())
+        self._layers, self._blocks = [layer for layer in packed if isinstance(layer, QuantizedLinear)], list(blocks)
+        self._futures: list[Future[object]] | None = None
+
+    def start(self, device: torch.device) -> None:
+        """Only the first call counts. Compiled kernels serve every GPU of a kind."""
+        if self._futures is not None:
+            return
+        self._futures = []
+        if device.type == "cuda" and sum(layer.qweight.nbytes for layer in self._layers) >= _LEAST_BYTES:
+            pool = ThreadPoolExecutor(_THREADS, "omni-quant-compiler")
+            self._futures = [pool.submit(task) for task in _tasks(self._layers, self._blocks, device)]
+            pool.shutdown(wait=False)
+
+    def wait(self) -> None:
+        """Before the models are used. A kernel that fails will say so itself."""
+        wait(self._futures or ())

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import diffusers
@@ -17,12 +17,15 @@ from accelerate.hooks import remove_hook_from_module
 
 from ..common.errors import InputError
 from ..common.private import private
+from ..fusion import FUSIONS
 from ..hosts.building import requesting
 from ..hosts.models import models_of
 from ..hosts.wrapping import wrap
 from ..loading.opening import hub_arguments
 from ..loading.progress import load_each, without_other_bars
+from ..loading.warming import Warming
 from ..placement import Placement, Settings, is_movable
+from ..planning.blueprint import Blueprint
 from ..planning.configs import AutoConfig, BaseConfig
 from ..planning.patterns import suggest
 from ..planning.spec import is_ours, pipeline_config
@@ -64,7 +67,18 @@ def _load_models(plan: PipelinePlan, is_placed: bool) -> tuple[dict[str, Any], P
     if is_placed and plan.limits.card:
         placement = Placement(plan.footprints_within(plan.limits), plan.placement, plan.limits)
     sizes = {name: plan.size_of(name) for name in (plan.quantized if placement is None else plan.saved)}
-    return load_each(sizes, lambda name: _load_model(plan, name, placement)), placement
+    warming = _warming(plan.foresee(name) for name in sizes)
+    with requesting(warming=warming):
+        models = load_each(sizes, lambda name: _load_model(plan, name, placement))
+    warming.wait()
+    return models, placement
+
+
+def _warming(components: Iterable[tuple[Blueprint, BaseConfig | None]]) -> Warming:
+    """One for all, so that the last model's kernels compile while the first one loads."""
+    models = {blueprint.model: config for blueprint, config in components if config is not None}
+    modules = (module for model, config in models.items() if config.fused for module in model.modules())
+    return Warming(models, (module for module in modules if type(module).__name__ in FUSIONS))
 
 
 def _from_pretrained(original: Callable[..., Any], cls: Any, /, *args: Any, **kwargs: Any) -> Any:

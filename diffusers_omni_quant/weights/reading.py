@@ -19,6 +19,7 @@ from .checkpoints.stored import PLAIN_TYPES, Stored
 # One thread copies about 3 GB/s out of the page cache, and a disk too is fastest with several requests under way.
 THREADS = 12
 PIECES_AHEAD = 16
+_SMALL_PIECE, _SMALL_PIECES_AHEAD = 2**18, 4  # Of a small load, which is soon over and has no memory to spare.
 
 Tag = TypeVar("Tag")
 
@@ -53,7 +54,7 @@ def _read_straight(piece: Piece, memory: np.ndarray) -> bool:
     extent = piece.stored.extent_of(piece.start)
     with contextlib.suppress(OSError), Path(extent.path).open("rb") as file:
         file.seek(extent.offset)
-        return file.readinto(memory) == len(memory) and extent.is_current()
+        return file.readinto(memory.data) == len(memory) and extent.is_current()
     return False
 
 
@@ -93,7 +94,8 @@ def filled(pieces: Iterable[tuple[Piece, Tag]], usual_size: int) -> Generator[tu
 
     The threads only read, and only what this has handed them. So they stop when the caller does.
     """
-    lanes = deque(_Lane(usual_size) for _ in range(PIECES_AHEAD))
+    ahead = PIECES_AHEAD if usual_size > _SMALL_PIECE else _SMALL_PIECES_AHEAD
+    lanes = deque(_Lane(usual_size) for _ in range(ahead))
     under_way: deque[tuple[Future[None], _Lane, Piece, Tag]] = deque()
 
     def oldest() -> tuple[Piece, Tag]:

@@ -38,7 +38,7 @@ from diffusers_omni_quant.fusion import fuse_blocks, fused_blocks
 from diffusers_omni_quant.hosts.diffusers import models as denoisers
 from diffusers_omni_quant.hosts.transformers import models as encoders
 from diffusers_omni_quant.loading.applying import apply_plan
-from diffusers_omni_quant.loading.warming import start_warming
+from diffusers_omni_quant.loading.warming import Warming
 from diffusers_omni_quant.planning.planner import plan_online
 
 ROWS = ("first-picture", "int8", "fp8", "placed", "saved", "q4", "dev", "disk")
@@ -198,8 +198,9 @@ def compile_kernels(model: Any, config: Any) -> None:
     apply_plan(blueprint, plan_online(config, blueprint, {}))
     torch.nn.Module.to(model, torch.bfloat16)
     fuse_blocks(model)
-    for future in start_warming(model, map(model.get_submodule, fused_blocks(model)), torch.device(DEVICE, 0)):
-        future.result()
+    warming = Warming([model], map(model.get_submodule, fused_blocks(model)))
+    warming.start(torch.device(DEVICE, 0))
+    warming.wait()
 
 
 def write_files(rows: Collection[str], work: Path, disk: Path) -> None:

@@ -112,6 +112,16 @@ def test_a_pipeline_has_one_bar(is_saved, monkeypatch, tmp_path):
     assert bar.unit == "B" and bar.n == bar.total > 2**22 and logging.is_progress_bar_enabled()
 
 
+def test_a_pipeline_s_kernels_all_start_to_compile_before_its_first_weight(pieces, monkeypatch):
+    started = []
+    monkeypatch.setattr("diffusers_omni_quant.hosts.arrival.work_device", lambda: torch.device("cuda"))
+    monkeypatch.setattr(warming, "_tasks", lambda *given: started.append((len(pieces), *given)) or ())
+    pipeline = load_pipeline(use_safetensors=True)
+    ((read, layers, blocks, _),), models = started, (pipeline.transformer, pipeline.text_encoder)
+    assert read == 0 and set(layers) == {layer for model in models for layer in packed_layers(model).values()}
+    assert set(blocks) == {model.get_submodule(name) for model in models for name in fused_blocks(model)}
+
+
 @HOSTS
 @pytest.mark.parametrize("inside", ["diffusers_omni_quant.weights.payload._Making.take", "torch.nn.Module.__getattr__"])
 def test_an_interrupt_stops_the_threads(name, inside, checkpoint, pieces, monkeypatch):

@@ -100,7 +100,7 @@ class OmniTransformersQuantizer(SharedQuantizer, HfQuantizer):
         if was_saved:
             if self._arrival.may_stay_in_files and self._has_saved_products:
                 return original(model, state_dict, files, *others)
-            state_dict, files = vars(self).pop("_saved_entries"), None
+            state_dict, files = self.__dict__.pop("_saved_entries"), None
         with contextlib.ExitStack() as stack, without_transformers_bars():
             stack.callback(self._arrival.close)
             stack.callback(setattr, self, "pre_quantized", was_saved)
@@ -125,7 +125,7 @@ class OmniTransformersQuantizer(SharedQuantizer, HfQuantizer):
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
         for attribute, patterns in self._float32_lists.items():
             setattr(model, attribute, patterns)
-        is_unchecked = vars(self).pop("_saved_entries", None)  # transformers has read the files itself.
+        is_unchecked = self.__dict__.pop("_saved_entries", None)  # transformers has read the files itself.
         for name, layer in packed_layers(model).items() if is_unchecked else ():
             if not layer.qweight.is_meta:
                 check_finite(layer, layer.payload(), name)
