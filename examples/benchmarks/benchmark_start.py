@@ -189,7 +189,8 @@ def from_disk(disk: Path) -> None:
 
 
 def save_int8(model_class: Any, source: Path, target: Path) -> None:
-    model_class.from_pretrained(source, quantization_config=INT8Config(), dtype=torch.bfloat16).save_pretrained(target)
+    options = {"quantization_config": INT8Config(), "dtype": torch.bfloat16, "device_map": DEVICE}
+    model_class.from_pretrained(source, **options).save_pretrained(target, max_shard_size=SHARD_BYTES)
 
 
 def compile_kernels(model: Any, config: Any) -> None:
@@ -211,7 +212,7 @@ def write_files(rows: Collection[str], work: Path, disk: Path) -> None:
     tasks: list[Callable[[], Any]] = [
         lambda name=name, config=config: compile_kernels(klein()[name], config)
         for name in models
-        for config in (INT8Config(), FP8Config())
+        for config in (INT8Config(), FP8Config(), GGUFConfig(quant_type="Q4_K_M"))
     ]
     if "saved" in rows:
         shutil.copytree(folder, work / "saved", ignore=shutil.ignore_patterns(*models))
@@ -240,15 +241,17 @@ def measure(rows: Collection[str], work: Path, disk: Path) -> None:
     if "first-picture" in rows:
         label = "INT8 and the first picture, with an empty kernel cache"
         row(label, lambda: sum(load_and_draw(folder, "int8", SIDE)), baseline + drawing)
-    for method in (method for method in ("int8", "fp8") if method in rows):
-        row(f"{method.upper()}, to the GPU", lambda method=method: load(folder, method)[1])
-    if "placed" in rows:
-        row("INT8, placed in 12 GiB", lambda: load(folder, "int8", 12)[1])
     if "saved" in rows:
         row("A saved INT8 folder", lambda: load(work / "saved")[1])
         shutil.rmtree(work / "saved")
+    if "int8" in rows:
+        row("INT8, to the GPU", lambda: load(folder, "int8")[1])
+    if "placed" in rows:
+        row("INT8, placed in 12 GiB", lambda: load(folder, "int8", 12)[1])
     for label in ("made at load", "from the cache") if "q4" in rows else ():
         row(f"Q4_K_M, {label}", lambda: load(folder, "Q4_K_M")[1])
+    if "fp8" in rows:
+        row("FP8, to the GPU", lambda: load(folder, "fp8")[1])
     shutil.rmtree(folder)
     if "dev" in rows:
         spec = {name: GGUFConfig(work / f"{model}-Q4_K.gguf", compute="int8") for name, model in DEV.items()}
