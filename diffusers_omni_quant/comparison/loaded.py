@@ -10,6 +10,7 @@ from typing import Any
 from torch import nn
 
 from ..common.errors import InputError
+from ..common.forwards import diffusers_hooks
 from ..hosts.models import models_of, offload_groups
 from ..pipeline.placing import remove_offload_hooks
 from ..placement import is_placed, park
@@ -23,6 +24,10 @@ def parked(pipe: Any) -> Iterator[None]:
     for name, devices in places.items():
         if offload_groups(models[name]) or len(devices) > 1 or any(device.type == "meta" for device in devices):
             raise InputError(f"{name} is offloaded or split by layer, so it cannot be copied. Name its folder instead.")
+    for name, model in models_of(pipe).items():
+        # A copy's hooks would go on calling the layers of the original.
+        if any(diffusers_hooks(module) or getattr(module, "_is_cached", False) for module in model.modules()):
+            raise InputError(f"{name} has a step cache or layerwise casting, so it cannot be copied. Turn that off.")
     park(models_of(pipe))
     try:
         for model in models.values():

@@ -178,3 +178,10 @@ def test_a_loaded_pipeline_scores_as_its_folder_does_and_is_left_as_it_was(tmp_p
 def test_what_a_loaded_pipeline_cannot_do_is_said_first(spec, setting, cause):
     with pytest.raises(ValueError, match=cause):
         compare(load_pipeline(miniature.PATH, spec), setting, PROMPT)
+
+
+def test_a_loaded_pipeline_with_a_step_cache_is_refused():
+    pipe = load_pipeline(miniature.PATH)
+    pipe.transformer.enable_cache(diffusers.PyramidAttentionBroadcastConfig(2, current_timestep_callback=lambda: 500))
+    with pytest.raises(ValueError, match="transformer has a step cache"):
+        compare(pipe, "Q2_K", PROMPT, **QUICK)

@@ -17,7 +17,7 @@ from tests.support.models import ENCODERS, relative_error, run
 
 BACKENDS = {
     "fp8": FP8Config,
-    "gguf": lambda **options: GGUFConfig(quant_type="Q4_K_M", **options),
+    "gguf": lambda **options: GGUFConfig(quant_type="Q4_K_M", compute="exact", **options),
     "gguf_fp8": lambda **options: GGUFConfig(quant_type="Q4_K_M", compute="fp8", **options),
     "int8": INT8Config,
     "gguf_int8": lambda **options: GGUFConfig(quant_type="Q4_K_M", compute="int8", **options),
