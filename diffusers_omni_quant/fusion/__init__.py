@@ -12,7 +12,7 @@ from .blocks import repeated_blocks, worth_compiling
 from .compiled import CompiledForward, StockForward
 from .forward import ATTRIBUTE, BlockForward
 from .guard import FusedForward
-from .vae import fuse_vae
+from .vae import fuse_unet, fuse_vae
 
 _FAMILIES = (decoder, flux1, flux2, flux3, krea2, ltx2, minimax_h3, qwen_image, qwen_image21, wan, z_image)
 FUSIONS = {fusion.block: fusion for family in _FAMILIES for fusion in family.FUSIONS}
@@ -36,7 +36,8 @@ def fuse_blocks(model: nn.Module, attention: str | None = None) -> None:
             elif not has_fused_blocks:
                 StockForward(block).install()
     for forward in block_forwards(model).values():
-        forward.may_replay = attention != "sparse"  # Its kernels depend on the step.
+        forward.may_replay &= attention != "sparse"  # Its kernels depend on the step.
+    fuse_unet(model)
 
 
 def block_forwards(model: nn.Module) -> dict[str, BlockForward]:
@@ -49,7 +50,7 @@ def fused_blocks(model: nn.Module) -> dict[str, FusedForward]:
 
 def serves_attention(model: nn.Module) -> bool:
     """Whether any block can take another attention than its own."""
-    return any(isinstance(forward, FusedForward | CompiledForward) for forward in block_forwards(model).values())
+    return any(type(forward) in (FusedForward, CompiledForward) for forward in block_forwards(model).values())
 
 
 def unfuse_blocks(model: nn.Module) -> None:

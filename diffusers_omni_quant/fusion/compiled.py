@@ -14,7 +14,7 @@ from .adapters import with_plain_adapters
 from .agreement import agree, kind_of
 from .blocks import all_modules, modules_of
 from .compiler import Program, is_capturing, program_for
-from .forward import BlockForward, warn_once
+from .forward import BlockForward, main_input, warn_once
 from .projection import is_hooked
 from .state import OpaqueError, call_of
 
@@ -60,19 +60,23 @@ class CompiledForward(StockForward):
         parameters = self.__signature__.parameters.values()
         self._optional = {key for i, each in enumerate(parameters) if each.default is None for key in (i, each.name)}
 
-    def _in_one_form(self, x: torch.Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Each other form would cost a compile.
+    def _eager(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Brings the arguments into one form, since each other would cost a compile."""
+        if (x := main_input(args, kwargs)) is None or torch.is_grad_enabled():
+            return super()._eager(args, kwargs)
 
-        A first block often gets its tokens as a view. `attention_kwargs={"scale": 0.5}` arrives as an empty dict, where
-        other calls give None.
-        """
+        def plain(key: int | str | None, value: Any) -> Any:
+            if type(value) is tuple:
+                return tuple(plain(None, each) for each in value)
+            if not isinstance(value, torch.Tensor):  # `attention_kwargs={"scale": 0.5}` arrives as an empty dict.
+                return None if type(value) is dict and not value and key in self._optional else value
+            if value.is_cpu and value.ndim > 1 and value.is_floating_point():  # As CogView4's rotary embedding is.
+                return value.to(x.device)
+            is_stream = value.ndim == x.ndim and value.shape[-1:] == x.shape[-1:]
+            return value.contiguous() if is_stream else value  # A first block often gets a view.
 
-        def plain(key: int | str, value: Any) -> Any:
-            if isinstance(value, torch.Tensor):
-                return value.contiguous() if value.ndim == x.ndim and value.shape[-1:] == x.shape[-1:] else value
-            return None if type(value) is dict and not value and key in self._optional else value
-
-        return tuple(map(plain, range(len(args)), args)), {key: plain(key, value) for key, value in kwargs.items()}
+        args = tuple(map(plain, range(len(args)), args))
+        return super()._eager(args, {key: plain(key, value) for key, value in kwargs.items()})
 
     def _program(self, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Program:
         int8_attention = self.int8_attention and not any(
@@ -85,7 +89,6 @@ class CompiledForward(StockForward):
             call_of((args, kwargs))
         except OpaqueError as error:
             return f"not compiled, since {error}"
-        args, kwargs = self._in_one_form(x, args, kwargs)
         block = with_plain_adapters(self.owner.module, x.device)
         program = self._program(block, args, kwargs)
         if program.failure is None and not program.is_checked:

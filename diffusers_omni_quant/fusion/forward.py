@@ -68,11 +68,11 @@ class BlockForward:
 
     def _guarded(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The result, or the reason why there is none."""
-        candidates = (*args, kwargs.get("hidden_states"), kwargs.get("x"), *kwargs.values())
-        tensors = [each for each in candidates if isinstance(each, torch.Tensor)]
-        if obstacle := self.obstacle(tensors[0].device) if tensors else "no tensor is given":
+        if (x := main_input(args, kwargs)) is None:
+            return "no tensor is given"
+        if obstacle := self.obstacle(x.device):
             return obstacle
-        result = "gradients are enabled" if torch.is_grad_enabled() else self._attempt(tensors[0], args, kwargs)
+        result = "gradients are enabled" if torch.is_grad_enabled() else self._attempt(x, args, kwargs)
         if isinstance(result, str) and not torch.compiler.is_compiling():
             self.last_call_obstacle = result
         return result
@@ -85,6 +85,13 @@ class BlockForward:
         block = self.owner.module
         forward = self._traceable if torch.compiler.is_compiling() else type(block).forward
         return forward(block, *args, **kwargs)
+
+
+def main_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor | None:
+    for each in (*args, kwargs.get("hidden_states"), kwargs.get("x"), *kwargs.values()):
+        if isinstance(each, torch.Tensor):
+            return each
+    return None
 
 
 @functools.cache

@@ -22,6 +22,8 @@ _PLAIN = frozenset((type(None), bool, int, float, str, torch.dtype, torch.device
 _MAPPINGS = frozenset((dict, OrderedDict))
 _TENSORS = frozenset((torch.Tensor, nn.Parameter))
 _CODE = (types.FunctionType, types.MethodType, types.BuiltinFunctionType, type, functools.partial, weakref.ref)
+# Most of a module's attributes are torch's hooks for other occasions, and reading them would take half of the time.
+_IDLE = vars(nn.Module()).keys() - {"training", "_parameters", "_buffers", "_modules"}
 _DEEPEST = 3  # Of objects within a module's attribute, such as a processor or a config.
 
 State = tuple[Any, ...]
@@ -86,8 +88,9 @@ def _add(values: Any, found: list[Any], depth: int) -> None:
         elif kind in _TENSORS:
             found += value.data_ptr(), value.shape, value.dtype, value.is_inference() or value._version
         elif isinstance(value, nn.Module) and not depth:
-            found.append(kind)
-            _add(vars(value).values(), found, 0)
+            own = vars(value)
+            found += kind, *own["_forward_hooks"], *own["_forward_pre_hooks"]
+            _add(map(own.__getitem__, own.keys() - _IDLE), found, 0)
         elif isinstance(value, (set, list, tuple)):
             if value:
                 found.append(len(value))

@@ -1,7 +1,7 @@
 """All that a VAE does between two convolutions, in one pass: bias, residual, norm, SiLU, upsampling and padding.
 
 Tensors are [batch, frames, height, width, channels], and contiguous. `scale` and `shift` are [channels], or have a row
-for each frame of each sample. With `eps`, each pixel first passes an RMSNorm.
+for each frame of each sample. With `eps`, each pixel first passes an RMSNorm. `zoom` is 1 or 2.
 
 `padding` is the frames before, the frames after, and the rows and columns that are mirrored on each side. New frames
 repeat the nearest one if `repeats`. Otherwise they are zeros, but for the last few before, which `history` gives.
@@ -59,23 +59,29 @@ def _by_channel(table: tl.tensor, channels: tl.tensor, CHANNELS: tl.constexpr) -
     return tl.load(table + channels, mask=channels < CHANNELS, other=0.0).to(tl.float32)
 
 
-@jit(do_not_specialize=["frames", "height", "width", "before", "after", "rows", "columns", "known", "repeats"])
+_SIZES = ["frames", "height", "width", "before", "after", "rows", "columns", "known", "zoom", "by_frame"]
+# Each mix of constants would be a kernel of its own, and a VAE's first call would wait seconds for them all.
+_SWITCHES = ["repeats", "has_bias", "has_residual", "has_scale", "has_shift", "silu"]
+
+
+@jit(do_not_specialize=_SIZES + _SWITCHES)
 def pixels_kernel(
     out: tl.tensor, x: tl.tensor, bias: tl.tensor, residual: tl.tensor, scale: tl.tensor, shift: tl.tensor,
     history: tl.tensor, frames: tl.tensor, height: tl.tensor, width: tl.tensor,
-    before: tl.tensor, after: tl.tensor, rows: tl.tensor, columns: tl.tensor, known: tl.tensor, repeats: tl.tensor,
-    EPS: tl.constexpr, SILU: tl.constexpr, ZOOM: tl.constexpr, BY_FRAME: tl.constexpr,
+    before: tl.tensor, after: tl.tensor, rows: tl.tensor, columns: tl.tensor, known: tl.tensor, zoom: tl.tensor,
+    by_frame: tl.tensor, repeats: tl.tensor, has_bias: tl.tensor, has_residual: tl.tensor, has_scale: tl.tensor,
+    has_shift: tl.tensor, silu: tl.tensor, eps: tl.tensor,
     CHANNELS: tl.constexpr, BLOCK: tl.constexpr, PIXELS: tl.constexpr,
 ) -> None:  # fmt: skip
-    out_frames, out_height, out_width = before + frames + after, height * ZOOM + 2 * rows, width * ZOOM + 2 * columns
+    out_frames, out_height, out_width = before + frames + after, height * zoom + 2 * rows, width * zoom + 2 * columns
     runs = tl.cdiv(out_width, PIXELS)
     line = tl.program_id(0) // runs
     sample, frame = (line // out_height // out_frames).to(tl.int64), line // out_height % out_frames - before
     column, channels = tl.program_id(0) % runs * PIXELS + tl.arange(0, PIXELS)[:, None], tl.arange(0, BLOCK)[None, :]
     inside = (column < out_width) & (channels < CHANNELS)
     out += line.to(tl.int64) * out_width * CHANNELS + (column * CHANNELS + channels)
-    row = _mirrored(line % out_height - rows, height * ZOOM) // ZOOM
-    places = _mirrored(column - columns, width * ZOOM) // ZOOM * CHANNELS + channels
+    row = _mirrored(line % out_height - rows, height * zoom) >> (zoom - 1)
+    places = (_mirrored(column - columns, width * zoom) >> (zoom - 1)) * CHANNELS + channels
     if repeats != 0:
         frame = tl.minimum(tl.maximum(frame, 0), frames - 1)
     if (frame < 0) | (frame >= frames):
@@ -86,17 +92,17 @@ def pixels_kernel(
         source = sample * frames + frame
         start = (source * height + row) * width * CHANNELS
         values = tl.load(x + start + places, mask=inside, other=0.0).to(tl.float32)
-        if bias is not None:
+        if has_bias != 0:
             values += _by_channel(bias, channels, CHANNELS)
-        if residual is not None:
+        if has_residual != 0:
             values += tl.load(residual + start + places, mask=inside, other=0.0).to(tl.float32)
-        if EPS >= 0:
-            values *= tl.rsqrt(tl.sum(values * values, 1) / CHANNELS + EPS)[:, None]
-        if scale is not None:
-            values *= _by_channel(scale + source * (BY_FRAME * CHANNELS), channels, CHANNELS)
-        if shift is not None:
-            values += _by_channel(shift + source * (BY_FRAME * CHANNELS), channels, CHANNELS)
-        if SILU:
+        if eps >= 0:
+            values *= tl.rsqrt(tl.sum(values * values, 1) / CHANNELS + eps)[:, None]
+        if has_scale != 0:
+            values *= _by_channel(scale + source * (by_frame * CHANNELS), channels, CHANNELS)
+        if has_shift != 0:
+            values += _by_channel(shift + source * (by_frame * CHANNELS), channels, CHANNELS)
+        if silu != 0:
             values *= tl.sigmoid(values)
         tl.store(out, values.to(out.dtype.element_ty), mask=inside)
 
@@ -135,12 +141,13 @@ def _launch(
     ):
         raise ValueError(f"The weights, the padding or the other frames do not fit a tensor of shape {tuple(x.shape)}.")
     shape = batch, before + frames + after, height * zoom + 2 * rows, width * zoom + 2 * columns, channels
-    out, (block, pixels) = x.new_empty(shape), tiling(channels)
+    out, (block, pixels), terms = x.new_empty(shape), tiling(channels), (bias, residual, scale, shift)
     _launcher(
         (batch * shape[1] * shape[2] * -(-shape[3] // pixels), 1, 1), 4,
-        out, x, bias, residual, scale, shift, x if history is None else history,
-        frames, height, width, before, after, rows, columns, known, int(repeats),
-        -1.0 if eps is None else eps, silu, zoom, int(scale is not None and scale.ndim > 1), channels, block, pixels,
+        out, x, *(x if each is None else each for each in (*terms, history)),
+        frames, height, width, before, after, rows, columns, known, zoom, int(scale is not None and scale.ndim > 1),
+        int(repeats), *(int(each is not None) for each in terms), int(silu), -1.0 if eps is None else float(eps),
+        channels, block, pixels,
     )  # fmt: skip
     return out
 

@@ -58,7 +58,7 @@ def run(model, grid=6, text=20, **extra):
 
 
 def blocks(model):
-    return {(block.compiled, block.note) for block in report(model).components["model"].blocks}
+    return {(block.compiled or block.fused, block.note) for block in report(model).components["model"].blocks}
 
 
 def test_one_compile_serves_every_block_size_and_copy(device, compilations, caplog):
@@ -77,9 +77,10 @@ def test_one_compile_serves_every_block_size_and_copy(device, compilations, capl
 def test_a_unet_s_blocks_are_found_inside_its_stages(device):
     model, stock = pair(unet, device)
     assert relative_error(run(model, 4), run(stock, 4)) < 0.01
-    assert list(block_forwards(model)) == [
-        name for name, module in model.named_modules() if type(module).__name__ == "BasicTransformerBlock"
-    ]
+    found = report(model).components["model"].blocks
+    kinds = {name: type(module).__name__ for name, module in model.named_modules()}
+    assert {each.name for each in found if each.compiled} == {n for n in kinds if kinds[n] == "BasicTransformerBlock"}
+    assert {each.name for each in found if each.fused} > {name for name in kinds if kinds[name] == "ResnetBlock2D"}
     assert blocks(model) == {(True, "")}
 
 

@@ -49,6 +49,7 @@ def make_every_call_wait_for_python(monkeypatch):
     times = iter(range(10**6, 0, -1))  # Each timed call takes far less than the one before it.
     monkeypatch.setattr(replay, "timed", lambda call, stream: (call(), *[next(times)] * 2))
     monkeypatch.setattr(replay, "_CAPTURE_COST", 1e-6)
+    monkeypatch.setattr(cuda_graphs, "_SPARE", 0)  # Other processes may have filled the card.
 
 
 @pytest.fixture(autouse=True)
@@ -74,7 +75,7 @@ def assert_replays_exactly(model, call):
     """A copy has no graphs, and its first call makes none."""
     expected = call(copy.deepcopy(model))
     assert all(torch.equal(call(model), expected) for _ in range(CALLS))
-    assert replayed(model) == {True}
+    assert replayed(model) == {True}, {block.note for block in report(model).components["model"].blocks}
     return expected
 
 

@@ -38,13 +38,13 @@ def test_a_residual_is_added_upsampled_mirrored_and_repeated(form, device, zoom)
     assert torch.equal(actual, expected.movedim(1, -1))
 
 
-@pytest.mark.parametrize(("mean", "tolerance"), [(0, 2e-6), (1000, 3e-4)])
-def test_group_norm_frame_by_frame(form, device, mean, tolerance):
+@pytest.mark.parametrize(("mean", "tolerance", "rows"), [(0, 2e-6, ()), (1000, 3e-4, ()), (0, 2e-6, (4,))])
+def test_group_norm_frame_by_frame(form, device, mean, tolerance, rows):
     x = torch.randn(2, 2, 5, 61, 48, device=device) + mean
-    bias, weight, offset = torch.randn(3, 48, device=device)
+    bias, (weight, offset) = torch.randn(*rows, 48, device=device), torch.randn(2, 48, device=device)
     scale, shift = form(groups.group_affine)(x, bias, weight, offset, 4, 1e-6)
     actual = form(pixels.transform_pixels)(x, None, None, scale, shift)
-    frames = (x.double() + bias).flatten(0, 1).movedim(-1, 1)
+    frames = (x.double().flatten(0, 1) + bias.view(-1, 1, 1, 48)).movedim(-1, 1)
     expected = functional.group_norm(frames, 4, weight.double(), offset.double(), 1e-6)
     assert relative_error(actual.flatten(0, 1).movedim(-1, 1), expected) < tolerance
 
@@ -65,12 +65,13 @@ def test_offsets_past_two_to_the_31(device):
 @pytest.mark.parametrize("arch", [80, 120])
 @pytest.mark.parametrize("kernel", [pixels.pixels_kernel, groups.sums_kernel, groups.affine_kernel], ids=str)
 def test_it_builds(kernel, arch):
-    constants = {"EPS": 1e-6, "SILU": True, "ZOOM": 1, "BY_FRAME": 1, "CHANNELS": 96, "BLOCK": 128, "PIXELS": 32}
-    constants |= {"PARTS": groups.PARTS} | ({"SIZE": 3, "BLOCK": 4} if kernel is groups.affine_kernel else {})
+    constants = {"CHANNELS": 96, "BLOCK": 16 if kernel is groups.affine_kernel else 128, "PIXELS": 32}
+    constants |= {"PARTS": groups.PARTS}
     types = {
         each.name: "i32" if each.do_not_specialize else "*fp32" if each.name in ("sums", "scale", "shift") else "*bf16"
         for each in kernel.params
         if each.name not in constants
     }
+    types |= {"eps": "fp32"} if "eps" in types else {}
     used = {name: value for name, value in constants.items() if name in kernel.arg_names}
     assert ".entry" in compile_for_gpu(kernel, arch, types, used).asm["ptx"]

@@ -1,4 +1,4 @@
-"""Speeds up a VAE's encoder and decoder by rules on their modules. Its weights stay as they are."""
+"""Speeds up a VAE's encoder and decoder, and a UNet's convolutions, by rules on their modules. No weight changes."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class PixelForward(FusedForward):
 
     def __init__(self, block: nn.Module, fusion: Fusion, is_last: bool) -> None:
         super().__init__(block, fusion)
-        self.is_last = is_last
+        self.is_last, self.may_replay = is_last, False
 
     def obstacle(self, device: torch.device) -> str | None:
         return super().obstacle(device) or kernel_obstacle(device)
@@ -44,7 +44,7 @@ class PixelForward(FusedForward):
         return self._stock(args, kwargs)  # Inductor chooses layouts itself.
 
     def _eager(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        result = self._guarded(args, kwargs)
+        result = super()._eager(args, kwargs)
         if isinstance(result, str):
             result = self._stock(args, kwargs)
         return result.contiguous() if self.is_last else result
@@ -60,7 +60,7 @@ def _matches(parent: nn.Module) -> Iterator[tuple[str, nn.Module, Fusion]]:
         kind = type(module)
         if kind.__name__ in _RULES and kind.__module__.startswith(("torch.", "diffusers.")):
             yield name, module, _RULES[kind.__name__]
-        elif "processor" not in vars(module):  # Attention's norm takes tokens.
+        elif not hasattr(module, "processor"):  # Attention's norm takes tokens.
             yield from _matches(module)
 
 
@@ -79,6 +79,15 @@ def fuse_vae(vae: nn.Module) -> None:
         for name, module, rule in _matches(half):
             is_transformer = rule is minimax_h3.FUSION
             (FusedForward(module, rule) if is_transformer else PixelForward(module, rule, name == "conv_out")).install()
+
+
+def fuse_unet(unet: nn.Module) -> None:
+    """Between its transformer blocks, Stable Diffusion's UNet is made of a VAE's modules."""
+    if type(unet).__name__ == "UNet2DConditionModel" and type(unet).__module__.startswith("diffusers."):
+        for name, module, rule in _matches(unet):
+            forward = PixelForward(module, rule, name == "conv_out")
+            forward.may_replay = rule.block == "ResnetBlock2D"  # The others are too short.
+            forward.install()
 
 
 def unfuse_vae(vae: nn.Module) -> None:

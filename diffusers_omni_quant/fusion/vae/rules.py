@@ -9,6 +9,7 @@ from torch import nn
 
 from ...kernels.pixels import transform_pixels
 from ..guard import Fusion
+from ..steps import project
 from .steps import Convolution, channels_first, channels_last, norm_obstacle, norm_of
 
 _CACHED_FRAMES = 2
@@ -30,8 +31,13 @@ class _FrameCache:
             self._cursor[0] += 1
 
 
-def _residual(block: Any, hidden_states: torch.Tensor, cache: _FrameCache, causal: bool = True) -> Any:
-    """Twice a norm, SiLU and a convolution, and the shortcut. Each bias is added by the pass that follows it."""
+def _residual(
+    block: Any, hidden_states: torch.Tensor, cache: _FrameCache, causal: bool = True, time: torch.Tensor | None = None
+) -> Any:
+    """Twice a norm, SiLU and a convolution, and the shortcut. Each bias is added by the pass that follows it.
+
+    `time` has a row for each sample, which joins the first convolution's bias.
+    """
     has_shortcut = not isinstance(block.conv_shortcut, nn.Identity | None)
     layers = (block.conv1, block.conv2, block.conv_shortcut)[: 2 + has_shortcut]
     convolutions, norms = [Convolution.of(layer, causal) for layer in layers], (block.norm1, block.norm2)
@@ -45,6 +51,8 @@ def _residual(block: Any, hidden_states: torch.Tensor, cache: _FrameCache, causa
         hidden = convolution.operand(hidden, norm_of(norm, hidden, bias), cache.history())
         cache.keep(hidden)
         hidden, bias = convolution(hidden), convolution.layer.bias
+        if time is not None:
+            bias, time = time if bias is None else time + bias, None
     if "norm3" in block._modules:
         x = block.norm3(x)
     if has_shortcut:
@@ -53,9 +61,13 @@ def _residual(block: Any, hidden_states: torch.Tensor, cache: _FrameCache, causa
 
 
 def picture_block(block: Any, input_tensor: torch.Tensor, temb: Any = None, *args: Any, **kwargs: Any) -> Any:
-    if args or kwargs or temb is not None or block.up or block.down or block.output_scale_factor != 1:
-        return "the block is conditioned, resamples or scales its output"
-    return _residual(block, input_tensor, _FrameCache(None, None))
+    if args or kwargs or block.up or block.down or block.output_scale_factor != 1:
+        return "the block resamples, or scales its output"
+    if temb is not None:
+        if block.time_emb_proj is None or block.time_embedding_norm != "default":
+            return "the time embedding is not a projected bias"
+        temb = project((temb if block.skip_time_act else block.nonlinearity(temb))[None], block.time_emb_proj)[0][0]
+    return _residual(block, input_tensor, _FrameCache(None, None), time=temb)
 
 
 def cached_block(block: Any, x: torch.Tensor, feat_cache: Any = None, feat_idx: Any = None) -> Any:
