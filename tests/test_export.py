@@ -113,6 +113,15 @@ def test_a_model_of_no_known_family_keeps_its_names_and_shows_progress(tmp_path,
     assert formats(type(model).from_pretrained(config_only(model, tmp_path), quantization_config=GGUFConfig(path)))
 
 
+def test_a_compiled_model_exports_and_a_misleading_name_is_refused(checkpoint, tmp_path):
+    kind, folder = checkpoint("flux2")
+    model = kind.from_pretrained(folder, quantization_config=GGUFConfig(quant_type="Q8_0"))
+    compiled = export_gguf(torch.compile(model, backend="eager"), tmp_path / "a.gguf")
+    assert compiled.read_bytes() == export_gguf(model, tmp_path / "b.gguf").read_bytes()
+    with pytest.raises(ValueError, match=r"End the name in \.gguf"):
+        export_gguf(model, tmp_path / "c.safetensors")
+
+
 def test_an_adapter_is_not_dropped_silently(tmp_path):
     peft, model = pytest.importorskip("peft"), build("wan", num_layers=1)
     model.add_adapter(peft.LoraConfig(r=2, target_modules=["to_q"]))

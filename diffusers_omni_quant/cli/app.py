@@ -52,7 +52,7 @@ def _warnings_in_one_line() -> Iterator[None]:
     def one_line(message: Warning | str, *origin: Any, **line: Any) -> str:
         return f"omni-quant: warning: {printable(in_flags(str(message)))}\n"
 
-    usual, warnings.formatwarning = warnings.formatwarning, one_line  # type: ignore[assignment]
+    usual, warnings.formatwarning = warnings.formatwarning, one_line
     try:
         yield
     finally:

@@ -77,7 +77,7 @@ def _lines_to_paste(options: Namespace, spec: Spec | None) -> str:
 
 def _show_plan(options: Namespace, spec: Spec | None) -> None:
     check_sources(options.model)
-    cpu = None if options.host_memory is None else {"cpu": options.host_memory}
+    cpu: Any = None if options.host_memory is None else {"cpu": options.host_memory}
     limits, machine = (
         each if options.gpu_memory is None else replace(each, gpu=options.gpu_memory)
         for each in (take_limits(cpu), machine_limits(cpu))

@@ -48,7 +48,7 @@ def is_portable(name: str, value: Any) -> bool:
 
 def quantization_and_files(options: Namespace) -> tuple[dict[str, Any], dict[str, str]]:
     """The flags' settings by component with no file in them, and the names of those files."""
-    entries, files = with_files(flags.single_spec(options), dict(options.file)), {}  # type: ignore[arg-type]
+    entries, files = with_files(flags.single_spec(options), dict(options.file)), {}
     for name, entry in list(entries.items()):
         if (config := component_config(entry)) is None or config.source is None:
             continue

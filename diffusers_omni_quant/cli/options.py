@@ -266,7 +266,11 @@ def lora(options: argparse.Namespace) -> dict[str, Any]:
 
 def pipeline(options: argparse.Namespace, call: dict[str, Any]) -> DiffusionPipeline:
     spec, device = spec_with_files(options, single_spec(options)), checked_device(options.device)
-    where = {"dtype": DTYPES[options.dtype], "device": None if options.offload else device, "call": call}
+    where: dict[str, Any] = {
+        "dtype": DTYPES[options.dtype],
+        "device": None if options.offload else device,
+        "call": call,
+    }
     return offloaded(
         load_pipeline(options.model, spec, **where | memory(options) | lora(options)), options.offload, device
     )

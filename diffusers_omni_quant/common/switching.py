@@ -33,6 +33,10 @@ def _identity(path: Path) -> list[list[int]] | None:
     return sorted([status.st_size, status.st_mtime_ns] for status in map(os.lstat, files))
 
 
+def _sizes(identity: Any) -> list[int] | None:
+    return None if identity is None else [size for size, _ in identity]
+
+
 def is_folder(path: Path) -> bool:
     return path.is_dir() and not path.is_symlink()
 
@@ -52,8 +56,8 @@ def locked(folder: Path) -> Iterator[None]:
 
 def recover(folder: Path) -> None:
     """Undo a killed switch in `folder`, or in the pipeline's folder above it. Where there is none, write nothing."""
-    folder = Path(os.path.abspath(folder))  # noqa: PTH100 (`resolve` would follow links)
-    for place in (folder.parent, folder):
+    named, real = Path(os.path.abspath(folder)), Path(os.path.realpath(folder))  # noqa: PTH100 (it follows no link)
+    for place in (named.parent, real.parent, named):
         if os.path.lexists(place / JOURNAL):
             try:
                 with locked(place):
@@ -128,22 +132,31 @@ def _read_journal(folder: Path) -> tuple[Path, list[_Move]]:
 def _undo(folder: Path) -> None:
     """Old files do not return to a folder that has been written since: an old index would overrule new weights."""
     stage, moves = _read_journal(folder)
+    # Nobody writes into a stage, so other times there mean that the folder is a copy, in which only sizes tell.
+    staged = ((path, identity) for *paths, identity in moves for path in paths if stage in path.parents)
+    is_copy = any(_identity(path) not in (None, identity) for path, identity in staged)
+
+    def is_same(path: Path, identity: Any) -> bool:
+        found = _identity(path)
+        return _sizes(found) == _sizes(identity) if is_copy else bool(found == identity)
+
     own: dict[Path, list[Any]] = {}
     for source, target, identity in moves:
         own.setdefault(source if stage in target.parents else target, [None]).append(identity)
-    rewritten = {path.parent for path, identities in own.items() if _identity(path) not in identities}
+    rewritten = {path.parent for path, known in own.items() if not any(is_same(path, each) for each in known)}
     is_withheld = False
     for source, target, identity in reversed(moves):
-        if _identity(target) != identity:
+        if not is_same(target, identity):
             continue
         if source.parent in rewritten or not source.parent.is_dir():
             is_withheld = True
         elif not os.path.lexists(source):
             target.rename(source)
     kept = folder / f"{_KEPT}{stage.name.rpartition('-')[2]}"
-    if is_withheld := is_withheld and is_folder(stage):
+    if is_kept := (is_withheld or is_copy) and is_folder(stage):
         stage.rename(kept)
     (folder / JOURNAL).unlink()
-    if is_withheld:
-        message = f"A save into {folder} was killed, and files have been written there since. Those stay as they are."
-        warnings.warn(printable(f"{message} What the save displaced is in {kept}, for you to delete."), stacklevel=2)
+    if is_kept:
+        outcome = "files have been written there since. Those stay" if is_withheld else "its old files are back"
+        message = f"A save into {folder} was killed, and {outcome}. What else it left is in {kept}, for you to delete."
+        warnings.warn(printable(message), stacklevel=2)

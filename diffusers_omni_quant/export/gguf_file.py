@@ -17,7 +17,7 @@ from ..families import Family
 from ..ggml.writer import may_be_narrow
 from ..hosts.diffusers import models as diffusers_models
 from ..layers import packed_layers
-from ..planning.configs import BaseConfig, GGUFConfig
+from ..planning.configs import SAFETENSORS_SUFFIX, BaseConfig, GGUFConfig, suffix_of
 from ..planning.spec import Spec
 from ..weights.checkpoints.renaming import file_groups, in_file_order
 from ..weights.checkpoints.stored import PLAIN_TYPES, Stored, joined
@@ -41,6 +41,8 @@ def export_gguf(
             whose blocks are written as they are.
         overwrite: Whether to replace a file that exists.
     """
+    if suffix_of(os.fspath(path)) == SAFETENSORS_SUFFIX:
+        raise InputError(f"export_gguf writes GGUF, which no program would look for in {path}. End the name in .gguf.")
     config = None if quant_type is None else GGUFConfig(quant_type=quant_type)
     return export_gguf_files(source, Path(path).expanduser(), config, overwrite)[0]
 

@@ -8,8 +8,10 @@ import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from torch import nn
+
 from ..common.errors import InputError, printable
-from ..hosts.models import config_of, is_pipeline
+from ..hosts.models import config_of, is_pipeline, models_of
 from ..hosts.savable import check_savable, fused_copies
 from ..layers import Absent, packed_layers
 from ..loading.opening import hub_arguments
@@ -35,13 +37,14 @@ class Transformer(NamedTuple):
 
 def open_transformers(source: Any, spec: Spec | BaseConfig | None, check: Check) -> dict[str, Transformer]:
     """By component name. `check` refuses a config that the file cannot hold. No dense weight is read."""
-    settings = as_config(spec)  # type: ignore[arg-type]
+    settings = as_config(spec)
     if is_pipeline(source):
         index = loaded_index(source)
     elif isinstance(source, str | os.PathLike):
         index = model_or_pipeline_index(source)
     else:
-        index = Index("", {"transformer": type(source)}, {"transformer": source})
+        (model,) = models_of(source).values() if isinstance(source, nn.Module) else [source]
+        index = Index("", {"transformer": type(model)}, {"transformer": model})
     if not (names := index.denoisers()):
         label = source if isinstance(source, str | os.PathLike) else type(source).__name__
         raise InputError(f"Only a diffusers transformer can be exported, and {label} neither is nor has one.")

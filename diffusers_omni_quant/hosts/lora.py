@@ -17,7 +17,8 @@ from ..common.private import private
 from ..layers import LowRank, QuantizedLinear, packed_layers
 from ..layers.joined import JoinedLinear
 from ..placement import changing, is_placed
-from .models import models_of
+from . import deferring
+from .models import models_of, offload_groups
 from .undo import undone_on_failure
 from .wrapping import wrap
 
@@ -85,10 +86,22 @@ def _concerns_us(owner: Any) -> bool:
 
 def _whole_or_undone(original: Callable[..., Any], owner: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A load that fails part-way has unfused the other adapters, removed offloading, and left empty adapters."""
-    if not _concerns_us(owner):
+    if deferring.is_deferring() or not _concerns_us(owner):  # A pipeline's call makes its models' calls.
         return original(owner, *args, **kwargs)
-    with changing(*models_of(owner).values()):
-        return undone_on_failure(lambda: original(owner, *args, **kwargs), owner, bool(kwargs.get("hotswap")))
+    models = models_of(owner).values()
+    # Such offloading is put back before the call ends, and takes the weights out of reach.
+    is_offloaded = any(offload_groups(model) or any(each.is_meta for each in model.parameters()) for model in models)
+
+    def change() -> Any:
+        with contextlib.nullcontext([]) if is_offloaded else deferring.deferring() as steps:
+            result = original(owner, *args, **kwargs)
+            past_undoing.enter_context(uninterrupted())
+        for step in steps:
+            step.run()
+        return result
+
+    with changing(*models), contextlib.ExitStack() as past_undoing:
+        return undone_on_failure(change, owner, bool(kwargs.get("hotswap")))
 
 
 def _uninterrupted(original: Callable[..., Any], owner: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -96,10 +109,11 @@ def _uninterrupted(original: Callable[..., Any], owner: Any, /, *args: Any, **kw
         return original(owner, *args, **kwargs)
 
 
-def _on_quantized_layers(replacement: Callable[..., None]) -> Callable[..., Any]:
+def _by_kind_of_layer(quantized: Callable[..., None], deferred: Callable[..., None]) -> Callable[..., Any]:
     def method(original: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: Any) -> Any:
         with uninterrupted():  # Undoing relies on the layer's list of fused adapters, in a dense layer too.
-            return (replacement if packed_parts(layer) else original)(layer, *args, **kwargs)
+            dense = deferred if deferring.is_deferring() else original
+            return (quantized if packed_parts(layer) else dense)(layer, *args, **kwargs)
 
     return method
 
@@ -121,5 +135,5 @@ def install() -> None:
     if importlib.util.find_spec("peft") is not None:
         for kind in ("Linear", "Conv2d"):
             layer = private("peft.tuners.lora", kind, "fusing adapters")
-            wrap(layer, "merge", _on_quantized_layers(merge))
-            wrap(layer, "unmerge", _on_quantized_layers(unmerge))
+            wrap(layer, "merge", _by_kind_of_layer(merge, deferring.merge))
+            wrap(layer, "unmerge", _by_kind_of_layer(unmerge, deferring.unmerge))

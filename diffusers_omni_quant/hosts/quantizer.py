@@ -29,6 +29,7 @@ from . import patches
 from .arrival import Arrival
 from .building import current_request
 from .models import offload_groups
+from .savable import dequantized
 
 
 class Job(NamedTuple):
@@ -121,6 +122,7 @@ class SharedQuantizer:
             raise RuntimeError("Call dequantize() before sequential or group offloading, which hold packed weights.")
         growth = sum(layer.weight.nbytes for layer in layers if not layer.qweight.is_cpu)
         with changing(model, room=growth, replaces=True):
+            dequantized.add(model)
             unfuse_blocks(model)
             for layer in layers:
                 _make_layer_dense(layer)

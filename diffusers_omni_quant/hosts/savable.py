@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from typing import Any
+from weakref import WeakSet
 
 import torch
 import transformers
@@ -15,6 +16,9 @@ from ..layers.joined import JOINS
 from ..planning.configs import BaseConfig
 from ..planning.plan import Plan
 from .models import config_of, offload_groups
+
+dequantized: WeakSet[nn.Module] = WeakSet()
+"""These are plain models again, and may be saved over the folders that they came from."""
 
 
 def has_our_layers(model: nn.Module) -> bool:

@@ -23,8 +23,9 @@ from ..common.private import private
 from ..common.staging import staged
 from ..common.strict_json import parse_json
 from ..common.switching import recover
+from ..placement import is_placed
 from .models import components_of, config_of, drop_from_config, is_pipeline, models_of, quantized_models, set_config
-from .savable import check_savable, has_our_layers
+from .savable import check_savable, dequantized, has_our_layers
 from .wrapping import wrap
 
 _WEIGHTS = re.compile(
@@ -39,7 +40,7 @@ _stage: ContextVar[Path | None] = ContextVar("stage", default=None)
 
 def save_pretrained(original: Callable[..., Any], saved: Any, /, *args: Any, **kwargs: Any) -> Any:
     models = {name: model for name, model in models_of(saved).items() if hasattr(model, "save_pretrained")}
-    if not any(map(has_our_layers, models.values())):
+    if not any(has_our_layers(model) or is_placed(model) or model in dequantized for model in models.values()):
         return original(saved, *args, **kwargs)
     given = inspect.signature(original).bind(saved, *args, **kwargs)
     target, variant = given.arguments["save_directory"], given.arguments.get("variant")
@@ -51,6 +52,7 @@ def save_pretrained(original: Callable[..., Any], saved: Any, /, *args: Any, **k
     if not (isinstance(saved, transformers.PreTrainedModel) and getattr(saved, "_hf_peft_config_loaded", False)):
         for name, model in models.items():
             check_savable(model, name if is_pipeline(saved) else type(model).__name__)
+            _check_no_adapter(model, folder / name if is_pipeline(saved) else folder)
         for name, model in quantized_models(saved).items():
             _check_place(model, folder / name if is_pipeline(saved) else folder, variant)
     # The libraries delete old shards before they write, and write the config before the weights.
@@ -79,6 +81,15 @@ def _outdated_weights(new: Path, folder: Path) -> Iterator[Path]:
         for name, variant in _weights_in(folder / place, of_diffusers).items():
             if variant in written.values() and name not in written and (is_pickled or ".bin" not in name):
                 yield place / name
+
+
+def _check_no_adapter(model: Any, folder: Path) -> None:
+    """It may be the only copy of what was trained, so it is not removed."""
+    if isinstance(model, transformers.PreTrainedModel) and (folder / "adapter_config.json").exists():
+        raise InputError(
+            f"{folder} holds an adapter, which every load would add to the weights that are saved there. "
+            "Move its adapter_config.json and adapter_model file away, or save to another folder."
+        )
 
 
 def _check_place(model: Any, folder: Path, variant: str | None) -> None:

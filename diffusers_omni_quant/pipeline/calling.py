@@ -20,6 +20,7 @@ _NEEDS = {
     "image": re.compile("Edit|Img2Img|Inpaint|Fill|ImageToVideo|Layered|Upscale"),
     "mask_image": re.compile("Inpaint|Fill"),
 }
+_COUNT = re.compile(r"num_\w+_per_prompt|num_inference_steps|num_frames|max_sequence_length")
 _SET_HERE = ("prompt", "generator")
 LARGEST_SIDE = 8192
 MOST_PIXELS = LARGEST_SIDE**2
@@ -70,6 +71,8 @@ def check_call(pipeline: Any, settings: Mapping[str, Any]) -> None:
         raise InputError(f"{reserved!r} is set by the command itself.")
     for key, value in settings.items():
         check_argument(accepted[key], value)
+        if _COUNT.fullmatch(key) and isinstance(value, int) and value < 1:
+            raise InputError(f"{key} is at least 1, not {value}.")
         if key in ("height", "width") and isinstance(value, int) and not 0 < value <= LARGEST_SIDE:
             raise InputError(f"A picture's {key} is from 1 to {LARGEST_SIDE} pixels, not {value}.")
     for key, expression in _NEEDS.items():

@@ -18,6 +18,7 @@ from .. import placement
 from ..common.errors import InputError
 from ..common.private import private
 from ..hosts import patches
+from ..hosts.deferring import is_deferring
 from ..hosts.models import is_pipeline, models_of, offload_groups
 from ..hosts.wrapping import wrap
 from ..layers import packed_layers
@@ -131,7 +132,8 @@ def _changing(original: Callable[..., Any], module: Any, /, *args: Any, **kwargs
 
 
 def _merging(original: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: Any) -> Any:
-    with placement.changing(layer) if packed_layers(layer) else placement.computing_on_gpu(layer):
+    is_light = packed_layers(layer) or (is_deferring() and hasattr(layer, "lora_A"))
+    with placement.changing(layer) if is_light else placement.computing_on_gpu(layer):
         return original(layer, *args, **kwargs)
 
 

@@ -65,6 +65,7 @@ MISTAKES = {
     """quantize MODEL --quantization '{"transformer": "fp8", "vea": null}' --out a.safetensors""": "'vae'",
     """quantize MODEL --quantization '{"transformer": null, "default": "fp8"}' --out a.safetensors""": "quantize none",
     """quantize MODEL --quantization '{"method": "Q8_0", "ignored_layers": "to_z"}' --out a.gguf""": "matches no layer",
+    "generate MODEL --prompt a --set num_images_per_prompt=0": "at least 1",
     "generate MODEL --prompt a --fps 8": "is for video",
     "inspect kept/mine.gguf": "mine.gguf",
     "inspect MODEL --gpu-memory lots": "lots",

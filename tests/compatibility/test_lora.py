@@ -1,3 +1,5 @@
+import copy
+
 import diffusers
 import peft
 import pytest
@@ -8,7 +10,7 @@ from diffusers_omni_quant import FP8Config
 from diffusers_omni_quant.layers import packed_layers
 from tests.support.models import inputs, main_output, relative_error
 
-from .subjects import EXACT, ROUNDED, lora_weights, prefixed, twin_of
+from .subjects import EXACT, ROUNDED, load_miniature, lora_weights, prefixed, twin_of
 
 
 def test_adapters_load_mix_switch_off_and_unload(subject):
@@ -218,3 +220,27 @@ def test_a_failed_adapter_load_leaves_the_model_as_it_was(make_subject, name, ea
     assert torch.equal(subject.run(), before)
     subject.load_lora("broken", seed=2)
     subject.check(unlike=before)
+
+
+@pytest.mark.parametrize("failure", ["load", "fuse"])
+def test_a_failure_changes_no_bit_of_the_dense_layers_in_bfloat16(failure):
+    pipe = load_miniature("gguf", dtype=torch.bfloat16)
+    weights = lora_weights(model := pipe.transformer)
+    for name in ("x_embedder", "proj_out"):
+        rows, columns = (layer := model.get_submodule(name)).weight.shape
+        assert type(layer) is torch.nn.Linear
+        weights |= {f"{name}.lora_A.weight": torch.randn(4, columns), f"{name}.lora_B.weight": torch.randn(rows, 4)}
+    plain, last = model.x_embedder.weight.clone(), "proj_out.lora_B.weight"
+    pipe.load_lora_weights(prefixed("transformer", weights), "a")
+    if failure == "load":
+        pipe.fuse_lora()
+        assert not torch.equal(model.x_embedder.weight, plain)
+    else:
+        model.proj_out.lora_B["a"].weight.data[0] = torch.inf
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises((RuntimeError, ValueError)):
+        if failure == "load":
+            pipe.load_lora_weights(prefixed("transformer", weights | {last: weights[last][1:]}), "b")
+        else:
+            pipe.fuse_lora(safe_fusing=True)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)

@@ -17,10 +17,12 @@ import peft
 import pytest
 import torch
 
-from diffusers_omni_quant import FP8Config, export_gguf, miniature, report
+from diffusers_omni_quant import FP8Config, export_gguf, fit, miniature, report
 from diffusers_omni_quant.cli import main
 from diffusers_omni_quant.common.staging import PREFIX, staged
 from diffusers_omni_quant.common.switching import JOURNAL, recover
+from diffusers_omni_quant.weights.sources import locate
+from tests.support import simulated_gpu
 
 from .subjects import draw, load_miniature
 
@@ -172,6 +174,60 @@ def test_a_folder_loads_as_it_did_after_a_kill(part, source, monkeypatch):
         for path, data in contents(miniature.PATH).items()
         if path.suffix == ".json"
     )
+
+
+@posix
+@pytest.mark.filterwarnings("ignore:This process")
+@pytest.mark.parametrize("number", range(1, 6))
+def test_a_copy_of_a_killed_save_is_put_back_too(number, written, tmp_path, tmp_path_factory, monkeypatch):
+    in_child(lambda: at_rename(number, lambda: os._exit(9), monkeypatch) or write(tmp_path, "newer"))
+    copy = shutil.copytree(tmp_path, tmp_path_factory.mktemp("copy") / "model", copy_function=shutil.copy)
+    (link := copy.with_name("link")).symlink_to(copy / "part")
+    with pytest.warns(UserWarning, match="old files are back"):
+        recover(link)
+    shutil.rmtree(*copy.glob("interrupted-save-*"))
+    assert contents(copy).items() >= written.items()
+
+
+@posix
+@pytest.mark.filterwarnings("ignore:This process")
+def test_naming_a_file_undoes_a_killed_export_of_two(tmp_path, monkeypatch):
+    def export(text):
+        with staged(tmp_path) as new:
+            for name in ("w.gguf", "w-transformer_2.gguf"):
+                (new / name).write_text(text)
+
+    export("old")
+    in_child(lambda: at_rename(4, lambda: os._exit(9), monkeypatch) or export("new"))
+    assert not (tmp_path / "w.gguf").exists()
+    assert locate(tmp_path / "w.gguf", ".gguf")
+    assert [path.read_text() for path in tmp_path.glob("*.gguf")] == ["old", "old"]
+
+
+@posix
+def test_a_dequantized_or_only_placed_pipeline_saves_as_safely(source):
+    pipeline = load_miniature(folder=source)
+    pipeline.save_pretrained(source, max_shard_size="1MB")
+    before = contents(source)
+    for model in (pipeline.transformer, pipeline.text_encoder):
+        model.dequantize()
+    with full_disk(), pytest.raises(OSError, match="disk is full"):
+        pipeline.save_pretrained(source)
+    with simulated_gpu():
+        placed = fit(diffusers.DiffusionPipeline.from_pretrained(miniature.PATH))
+        with_adapter("text_encoder", "q_proj")(placed)
+        with pytest.raises(ValueError, match="text_encoder has adapters"):
+            placed.save_pretrained(source)
+    assert contents(source) == before
+
+
+def test_an_adapter_in_the_folder_is_neither_deleted_nor_added_to_the_next_save(tmp_path):
+    with_adapter("text_encoder", "q_proj")(trained := load_miniature())
+    trained.text_encoder.save_pretrained(tmp_path / "text_encoder")
+    before = contents(tmp_path)
+    with pytest.raises(ValueError, match="holds an adapter"):
+        load_miniature().save_pretrained(tmp_path)
+    assert contents(tmp_path) == before
 
 
 def test_a_journal_moves_nothing_outside_its_folder(tmp_path):

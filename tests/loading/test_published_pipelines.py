@@ -111,7 +111,7 @@ def anima(tmp_path_factory):
 def test_anima_s_conditioner_comes_from_the_transformer_s_file(anima, others, method, device):
     def output(pipe):
         call = {"height": 32, "width": 32, "num_inference_steps": 2, "max_sequence_length": 16, "output_type": "pt"}
-        return pipe(prompt="a red fox", generator=torch.Generator().manual_seed(0), output="images", **call).cpu()
+        return pipe(prompt="a red fox", generator=torch.Generator().manual_seed(0), output="latents", **call).cpu()
 
     folder, twin, file = anima
     pipe = diffusers.ModularPipeline.from_pretrained(str(folder))

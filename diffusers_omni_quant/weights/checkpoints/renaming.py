@@ -98,7 +98,7 @@ def to_model_names(tensors: Mapping[str, Stored], family: Family, shapes: Shapes
 
 def _published_shapes(rules: Iterable[Rule], shapes: Shapes) -> Shapes:
     """The model's tensors as the rules expect them in a file."""
-    published = {}
+    published: dict[str, tuple[int, ...]] = {}
     for rule in rules:
         for sources, targets in _instances(rule, rule.targets[0], shapes):
             first, *others = (shapes[target] for target in targets if target in shapes)

@@ -11,6 +11,7 @@ from urllib.parse import unquote, urlsplit
 from huggingface_hub import constants
 
 from ...common.errors import InputError
+from ...common.switching import recover
 from .stores import Folder, HubOptions, Repository, Store
 
 _HUB_HOSTS = ("huggingface.co", "www.huggingface.co", "hf.co")
@@ -38,6 +39,7 @@ def parse_reference(reference: str | os.PathLike[str], options: HubOptions) -> R
     if (tagged := _TAGGED.fullmatch(text)) and not _local(text).exists():
         place, tag = tagged["place"], tagged["tag"]
     path = _local(place)
+    recover(path if path.is_dir() else path.parent)  # A killed export of two files may have taken one away.
     if path.is_dir():
         return Reference(Folder(path), tag=tag)
     if isinstance(reference, str) and not path.exists():
