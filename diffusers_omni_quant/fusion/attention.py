@@ -55,6 +55,8 @@ def _obstacle(processor: Any, query: torch.Tensor, key: torch.Tensor, mask: torc
         return "a backend was chosen"
     if processor._parallel_config is not None:
         return "context parallelism is on"
+    if torch.is_grad_enabled():
+        return "gradients are enabled"
     if query.shape[3] not in HEAD_SIZES:
         return "the head size is not 64 or 128"
     if min(query.shape[1], key.shape[1]) < FEWEST_TOKENS:
@@ -62,6 +64,26 @@ def _obstacle(processor: Any, query: torch.Tensor, key: torch.Tensor, mask: torc
     if mask is not None and (mask.dtype != torch.bool or mask.shape[1:] != (1, 1, key.shape[1])):
         return "the mask is more than a padding of the keys"
     return _device_obstacle(query.device)
+
+
+class _OwnStrides(torch.autograd.Function):
+    """Gives keys a stride between samples that no stock block has.
+
+    torch caches cuDNN's backward by the strides of the query, key and value, and forgets those of the output's
+    gradient. Ours differ from a stock FLUX block's there, so whichever ran second would read the wrong memory.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, key: torch.Tensor) -> torch.Tensor:
+        key = key.contiguous()
+        strides = key[0].numel() + 64, *key.stride()[1:]
+        if len(key) == 1:
+            return key.as_strided(key.shape, strides)
+        return key.new_empty_strided(key.shape, strides).copy_(key)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
+        return gradient
 
 
 def attention(
@@ -79,4 +101,6 @@ def attention(
     if (group := query.shape[2] // key.shape[2]) > 1:  # With a mask, torch's fast kernels take no grouped keys.
         key, value = key.repeat_interleave(group, 2), value.repeat_interleave(group, 2)
     options = {"backend": processor._attention_backend, "parallel_config": processor._parallel_config, **options}
+    if torch.is_grad_enabled():
+        key = _OwnStrides.apply(key)
     return dispatch_attention_fn(query, key, value, mask, **options).flatten(2).to(query.dtype)

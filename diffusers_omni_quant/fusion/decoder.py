@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ..common.private import private
+from ..kernels.gradients import require_frozen
 from ..kernels.rope import norm_rope
 from .guard import Fusion
 from .steps import RMSNorm, activate_project, head_size_obstacle, norm_project, project
@@ -49,6 +50,8 @@ def layer_forward(
     obstacle = _obstacle(attn, mlp.act_fn, implementation, kwargs)
     if obstacle or position_embeddings is None:
         return obstacle or "no rotary embedding"
+    if torch.is_grad_enabled():  # Now, since the stock forward could not follow once the cache has been written to.
+        require_frozen("a norm's weight", layer.post_attention_layernorm.weight)
     kwargs |= {"position_ids": position_ids, "use_cache": use_cache}
 
     query, key, value = _norm_project(x, layer.input_layernorm, attn.q_proj, attn.k_proj, attn.v_proj)

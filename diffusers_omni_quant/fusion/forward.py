@@ -21,6 +21,8 @@ ATTRIBUTE = "_fused_forward"  # Hooks wrap `forward` itself, and hide what it wa
 class BlockForward:
     """The block's class stays the library's, since caches and compilation look blocks up by it."""
 
+    has_backward = False
+
     def __init__(self, block: nn.Module) -> None:
         self.owner, self.replays = Backlink(block), Replays()
         self.__signature__ = inspect.signature(class_forward(block))
@@ -72,7 +74,8 @@ class BlockForward:
             return "no tensor is given"
         if obstacle := self.obstacle(x.device):
             return obstacle
-        result = "gradients are enabled" if torch.is_grad_enabled() else self._attempt(x, args, kwargs)
+        is_served = not torch.is_grad_enabled() or (self.has_backward and not torch.compiler.is_compiling())
+        result = self._attempt(x, args, kwargs) if is_served else "gradients are enabled"
         if isinstance(result, str) and not torch.compiler.is_compiling():
             self.last_call_obstacle = result
         return result

@@ -12,6 +12,7 @@ from torch import nn
 
 from ..common.private import private
 from ..kernels.activate import activate
+from ..kernels.gradients import NoGradientError
 from ..kernels.norm import norm_modulate
 from ..kernels.residual import gated_residual
 from ..kernels.rope import norm_rope
@@ -24,7 +25,7 @@ from .forward import BlockForward, warn_once
 from .projection import is_hooked, projection_obstacle
 
 Structure = tuple[tuple[str, type, "Structure"], ...]
-# Gradients are off in a fused forward, and tracking its views would take a tenth of a small block's time on the CPU.
+# Without gradients, tracking a fused forward's views would take a tenth of a small block's time on the CPU.
 _WITHOUT_VIEW_TRACKING = private(torch._C, "_AutoDispatchBelowADInplaceOrView", "quick views in fused blocks")
 
 
@@ -92,6 +93,7 @@ def device_obstacle(device: torch.device) -> str | None:
 
 
 class FusedForward(BlockForward):
+    has_backward = True
     axes: tuple[int, ...] = (3,)
     """How many the input may have."""
 
@@ -115,13 +117,16 @@ class FusedForward(BlockForward):
         return self._guarded(args, kwargs)
 
     def _attempt(self, x: torch.Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if torch.is_autocast_enabled(x.device.type):
-            return "autocast is on"
         if x.ndim not in self.axes or x.dtype == torch.float64 or x.numel() == 0:
             return "the input is empty, is float64 or has other axes"
         return self._fused(args, kwargs) if self.agreed is None else self._on_trial(args, kwargs)
 
     def _fused(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if torch.is_grad_enabled():
+            try:
+                return self.fusion.forward(self.owner.module, *args, **kwargs)
+            except NoGradientError as error:
+                return str(error)
         if _WITHOUT_VIEW_TRACKING is None or torch.compiler.is_compiling():
             return self.fusion.forward(self.owner.module, *args, **kwargs)
         with _WITHOUT_VIEW_TRACKING():
@@ -135,14 +140,16 @@ class FusedForward(BlockForward):
             return _unfused(f"{changed}, which is not checked under torch.compile")
         if (kind := kind_of((args, kwargs))) in self.agreed:
             return self._fused(args, kwargs)
-        try:
-            result = with_copied_caches(functools.partial(self.fusion.forward, block), args, kwargs)
-        except (AttributeError, TypeError, ValueError, IndexError):  # It has other arguments or modules by now.
-            result = None
-        if isinstance(result, str):
-            return result
-        stock = functools.partial(type(block).forward, block)
-        if result is not None and agree(result, with_copied_caches(stock, args, kwargs), (args, kwargs)):
+        with torch.no_grad():  # Checkpointing recomputes the call once the trial is over, and must find the same graph.
+            try:
+                result = with_copied_caches(functools.partial(self.fusion.forward, block), args, kwargs)
+            except (AttributeError, TypeError, ValueError, IndexError):  # It has other arguments or modules by now.
+                result = None
+            if isinstance(result, str):
+                return result
+            stock = functools.partial(type(block).forward, block)
+            agrees = result is not None and agree(result, with_copied_caches(stock, args, kwargs), (args, kwargs))
+        if agrees:
             self.agreed.add(kind)
             return self._fused(args, kwargs)  # Again, since the trial filled only a cache's copy.
         self.fixed_obstacle = _unfused(f"{changed}, and computes something else")

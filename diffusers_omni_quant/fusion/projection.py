@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from ..kernels.rows import UNQUANTIZED, RowCode
 from ..layers import QuantizedLinear
+from ..layers.gradients import PlainInputProduct, multiply_with_gradients
 from ..products import Activations, LowRank, add_low_rank
 
 _PLAIN = (QuantizedLinear, nn.Linear)
@@ -94,8 +95,16 @@ class Projections:
         self._codes = [UNQUANTIZED if type(layer) is nn.Linear else layer.code_on(device) for layer in self._layers]
         # What the kernel before them may write.
         self.takes = self._codes[0] if len(set(self._codes)) == 1 else UNQUANTIZED
+        self._cast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind := device.type) else None
 
-    def __call__(self, x: Activations) -> list[torch.Tensor]:
+    def __call__(
+        self, dtype: torch.dtype, values: torch.Tensor, scales: torch.Tensor | None = None, carrier: Any = None
+    ) -> list[torch.Tensor]:
+        """Takes a kernel's outputs, in the code that it `takes`, or values alone. `dtype` is that of the unrounded."""
+        if scales is None or self.takes.dtype is None:
+            x = Activations(values if self._cast is None else values.to(self._cast))
+        else:
+            x = Activations(values, scales, self.takes, self._cast or dtype, carrier)
         if self.takes.dtype is None:
             return [_alone(x, *each) for each in zip(self._layers, self._codes, self._terms, strict=True)]
         return _together(x, self._layers, self.takes, self._terms)
@@ -104,6 +113,8 @@ class Projections:
 def _together(
     x: Activations, layers: Sequence[QuantizedLinear], code: RowCode, terms: Sequence[list[LowRank]]
 ) -> list[torch.Tensor]:
+    if torch.is_grad_enabled():
+        return multiply_with_gradients(x, layers, code, terms)
     updates = layers[0].updates(x, code, terms) if any(terms) and x.values.numel() else [None] * len(layers)
     return [layer.multiply(x, code, update) for layer, update in zip(layers, updates, strict=True)]
 
@@ -111,5 +122,10 @@ def _together(
 def _alone(x: Activations, layer: Any, code: RowCode, terms: list[LowRank]) -> torch.Tensor:
     if code.dtype is not None:
         return _together(x, [layer], code, [terms])[0]
-    out = functional.linear(x.values, layer.weight, layer.bias) if type(layer) is nn.Linear else layer.multiply(x, code)
+    if type(layer) is nn.Linear:
+        out = functional.linear(x.values, layer.weight, layer.bias)
+    elif torch.is_grad_enabled():
+        out = PlainInputProduct.apply(x.values, layer.bias, layer)
+    else:
+        out = layer.multiply(x, code)
     return add_low_rank(out, x.values, terms)

@@ -14,7 +14,6 @@ from ..kernels.residual import gated_residual
 from ..kernels.rope import norm_rope
 from ..kernels.row_rope import row_rope
 from ..kernels.rows import UNQUANTIZED, RowCode
-from ..products import Activations
 from .attention import attention
 from .projection import Projections
 
@@ -41,12 +40,12 @@ class Stream(NamedTuple):
 
 
 def project(x: torch.Tensor, *layers: nn.Module) -> list[torch.Tensor]:
-    return Projections(layers, x.device)(Activations(x))
+    return Projections(layers, x.device)(x.dtype, x)
 
 
 def _normed(
     x: torch.Tensor, norm: Any, scale: Any, shift: Any, code: RowCode, index: torch.Tensor | None = None
-) -> tuple[torch.Tensor, torch.Tensor]:
+) -> Sequence[torch.Tensor]:
     return norm_modulate(x, norm.weight, scale, shift, norm.eps, isinstance(norm, nn.LayerNorm), *code, index)
 
 
@@ -63,8 +62,7 @@ def norm_project(
     The scale and the shift have a row for each sample or each token, or else the rows that `index` picks from.
     """
     projections = Projections(layers, x.device)
-    values, scales = _normed(x, norm, scale, shift, projections.takes, index)
-    return projections(Activations(values, scales, projections.takes, x.dtype))
+    return projections(x.dtype, *_normed(x, norm, scale, shift, projections.takes, index))
 
 
 def joined_norm_project(
@@ -74,10 +72,10 @@ def joined_norm_project(
     if len(xs) == 1:
         return norm_project(xs[0], norm, scales[0], shifts[0], *layers)
     projections = Projections(layers, xs[0].device)
-    code = projections.takes
+    code = UNQUANTIZED if torch.is_grad_enabled() else projections.takes  # Joined carriers would take memory.
     parts = [_normed(x, norm, scale, shift, code) for x, scale, shift in zip(xs, scales, shifts, strict=True)]
     row_scales = None if code.dtype is None else torch.cat([part[1] for part in parts], 1)
-    return projections(Activations(torch.cat([part[0] for part in parts], 1), row_scales, code, xs[0].dtype))
+    return projections(xs[0].dtype, torch.cat([part[0] for part in parts], 1), row_scales)
 
 
 def activate_project(
@@ -89,8 +87,7 @@ def activate_project(
 ) -> torch.Tensor:
     """`layer(cat(plain, activation(gate) * up))`, where the activation is "silu", "gelu" or "sigmoid"."""
     projection = Projections([layer], gate.device)
-    values, scales = activate(gate, up, plain, activation, *projection.takes)
-    return projection(Activations(values, scales, projection.takes, gate.dtype))[0]
+    return projection(gate.dtype, *activate(gate, up, plain, activation, *projection.takes))[0]
 
 
 def add_gated(

@@ -10,9 +10,13 @@ with `halves` each channel and the one half a head further, as in language model
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 
+from .gradients import first_order, require_frozen
 from .launcher import Launcher
+from .row_rope import rope_backward
 from .rows import row_offset, strided
 from .runtime import Operation, jit, tl
 
@@ -148,3 +152,35 @@ def _launch(
 
 
 norm_rope = Operation("norm_rope", _reference, _launch)
+
+
+class _NormRope(torch.autograd.Function):
+    """Autograd does not look into lists, so the projections are given once more, one by one."""
+
+    @staticmethod
+    def forward(ctx: Any, arguments: tuple[Any, ...], *projections: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        _, queries, keys, _, query_weights, key_weights, cosines, sines, ctx.eps, ctx.halves = arguments
+        require_frozen("a norm's weight", *query_weights, *key_weights)
+        require_frozen("the rotary embedding", *cosines, *sines)
+        lacking, ctx.lengths = [None] * len(queries), [query.shape[1] for query in queries]
+        weights = *(query_weights or lacking), *(key_weights or lacking)
+        ctx.save_for_backward(*queries, *keys, *weights, *cosines, *(sines or lacking))
+        return tuple(norm_rope.run(*arguments))
+
+    @first_order
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[Any, ...]:
+        saved, count = ctx.saved_tensors, len(ctx.lengths)
+        parts = [part for gradient in gradients for part in gradient.split_with_sizes(ctx.lengths, 1)]
+        tables = [None if table is None else table[:, :, None] for table in saved[4 * count :]]
+        halves = parts[0].shape[3] // 2 if ctx.halves else 0
+        for at in range(2 * count):
+            x, weight, table = saved[at].view(parts[at].shape), saved[2 * count + at], tables[at % count :: count]
+            parts[at] = rope_backward.run(parts[at], x, weight, *table, ctx.eps, halves)
+        return None, *(part.flatten(2) for part in parts)
+
+
+def _differentiably(*arguments: Any, halves: bool) -> tuple[torch.Tensor, ...]:
+    return _NormRope.apply((*arguments, halves), *arguments[1], *arguments[2], *arguments[3])
+
+
+norm_rope.differentiably = _differentiably

@@ -64,6 +64,13 @@ def triton_obstacle(device: torch.device) -> str | None:
     return None
 
 
+def _wants_gradient(arguments: Any) -> bool:
+    return any(
+        each.requires_grad if isinstance(each, torch.Tensor) else type(each) is list and _wants_gradient(each)
+        for each in arguments
+    )
+
+
 class Operation(Generic[P, R]):
     """A pure function of tensors with two interchangeable implementations.
 
@@ -71,6 +78,9 @@ class Operation(Generic[P, R]):
     `reference` needs annotations that `torch.library.custom_op` understands. With `by_type`, the second argument
     names a block type, each of which is a kernel of its own and fails on its own.
     """
+
+    differentiably: Callable[..., Any] | None = None
+    """Takes the calls whose result needs a gradient."""
 
     def __init__(self, name: str, reference: Callable[P, R], kernel: Callable[P, R], by_type: bool = False) -> None:
         self.name, self.reference, self.kernel, self.by_type = name, reference, kernel, by_type
@@ -94,6 +104,8 @@ class Operation(Generic[P, R]):
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         if torch.compiler.is_compiling():
             return self.custom_op(*args, **kwargs)
+        if torch.is_grad_enabled() and self.differentiably is not None and _wants_gradient(args):
+            return self.differentiably(*args, **kwargs)
         return self.run(*args, **kwargs)
 
     def run(self, *args: Any, **kwargs: Any) -> R:

@@ -10,10 +10,11 @@ from torch import nn
 from torch.nn import functional
 
 from ..common.errors import InputError
-from ..formats import FORMATS, Payload
+from ..formats import FORMATS
 from ..kernels.rows import UNQUANTIZED, RowCode
 from ..products import EIGHT_BIT, PRODUCTS, Activations, LowRank, Update, add_low_rank, project_down
 from .base import PackedWeight
+from .gradients import PlainInputProduct, multiply_with_gradients, scaled
 from .sharing import rounded_once
 
 LOW_RANK_KEYS = ("delta_down", "delta_up")  # Without "lora" in them, or peft takes them for its own.
@@ -23,31 +24,6 @@ _MOST_SAMPLES = 65535  # CUDA's limit on a grid's second axis, along which kerne
 
 def _multiply_to(up: torch.Tensor, down: torch.Tensor, shape: tuple[int, int]) -> bool:
     return up.ndim == down.ndim == 2 and up.shape[1] == len(down) and (len(up), down.shape[1]) == shape
-
-
-def _scaled(values: torch.Tensor, factors: torch.Tensor | None) -> torch.Tensor:
-    return values if factors is None else (values * factors).to(values.dtype)
-
-
-class _FrozenProduct(torch.autograd.Function):
-    """Keeps the packed weight for the backward pass; autograd would keep every decoded one."""
-
-    @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, bias: torch.Tensor | None, layer: QuantizedLinear) -> torch.Tensor:
-        ctx.format = FORMATS[layer.format]
-        ctx.save_for_backward(*layer.payload(), layer.input_scale())
-        # Autograd forbids changing a view that a Function returns, and callers do add in place.
-        return layer.multiply(Activations(x), layer.code_on(x.device)).clone()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, torch.Tensor | None, None]:
-        for_input, for_bias, _ = ctx.needs_input_grad
-        *payload, factors = ctx.saved_tensors
-        return (
-            _scaled(gradient @ ctx.format.decode(Payload(*payload), gradient.dtype), factors) if for_input else None,
-            gradient.sum((0, 1)) if for_bias else None,
-            None,
-        )
 
 
 class QuantizedLinear(PackedWeight, nn.Linear):  # type: ignore[override]
@@ -81,7 +57,7 @@ class QuantizedLinear(PackedWeight, nn.Linear):  # type: ignore[override]
     def multiply(self, x: Activations, code: RowCode, update: Update | None = None) -> torch.Tensor:
         """The packed weight's part of the output, with the bias and with no gradient. `code` is from `code_on`."""
         if (factors := self.input_scale()) is not None:
-            x = Activations(_scaled(x.values, factors))
+            x = Activations(scaled(x.values, factors))
             code = UNQUANTIZED if self.product_obstacle(factors.device) else self.code
         bias, format = self._parameters["bias"], FORMATS[self.format]
         if bias is not None and bias.dtype != x.dtype:
@@ -113,8 +89,10 @@ class QuantizedLinear(PackedWeight, nn.Linear):  # type: ignore[override]
             out = self.multiply(activations, code, update)
         elif torch.compiler.is_compiling():
             out = functional.linear(x, self.decode(x.dtype), bias)
+        elif (code := self.code_on(device)).dtype is None or not x.numel():
+            out = PlainInputProduct.apply(x, bias, self)
         else:
-            out = _FrozenProduct.apply(x, bias, self)
+            (out,), terms = multiply_with_gradients(Activations(x), [self], code, [terms]), []
         out = add_low_rank(out, x, terms) if terms else out
         return out if is_batch else out.view(*shape[:-1], self.out_features)
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from ..formats import Format, Payload
-from ..kernels.activate import quantize_tokens
+from ..kernels.activate import quantize_tokens, quantize_with_carrier
 from ..kernels.rows import UNQUANTIZED, RowCode
 from ..kernels.runtime import Operation
 
@@ -21,13 +21,20 @@ class Activations:
         scales: torch.Tensor | None = None,
         code: RowCode = UNQUANTIZED,
         dtype: torch.dtype | None = None,
+        carrier: torch.Tensor | None = None,
     ) -> None:
-        """Values that are in a code already are given only to products that take that code."""
-        self.values, self.dtype = values, dtype or values.dtype
+        """Values that are in a code already are given only to products that take that code.
+
+        `carrier` takes the gradient of the rounded values, if they need one.
+        """
+        self.values, self.dtype, self.carrier = values, dtype or values.dtype, carrier
         self._code, self._rounded = code, (values, scales)
 
     def in_code(self, code: RowCode) -> tuple[torch.Tensor, torch.Tensor]:
-        if code != self._code:
+        if code != self._code and self.values.requires_grad and torch.is_grad_enabled():
+            rounded, row_scales, self.carrier = quantize_with_carrier(self.values, *code)
+            self._code, self._rounded = code, (rounded, row_scales)
+        elif code != self._code:
             self._code, self._rounded = code, quantize_tokens(self.values, *code)
         values, scales = self._rounded
         assert scales is not None

@@ -107,12 +107,12 @@ def test_removing_a_hook_brings_fusion_back(load):
     assert not notes(model)
 
 
-def test_gradients_take_the_stock_forward(load, device):
+def test_a_model_that_is_not_frozen_takes_the_stock_forward(load, device):
     model, call = load(), inputs("flux2", device)
     call["hidden_states"].requires_grad_()
     model(**call).sample.sum().backward()
     assert call["hidden_states"].grad.any()
-    assert set(notes(model).values()) == {"gradients are enabled"}
+    assert set(notes(model).values()) == {"a norm's weight needs a gradient"}
 
 
 @pytest.mark.filterwarnings("ignore:Running unfused")

@@ -28,7 +28,14 @@ VAES = (
 _RULES = {rule.block: rule for rule in (*RULES, minimax_h3.FUSION)}
 
 
-class PixelForward(FusedForward):
+class VaeForward(FusedForward):
+    has_backward = False
+
+    def _attempt(self, x: torch.Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return "autocast is on" if torch.is_autocast_enabled(x.device.type) else super()._attempt(x, args, kwargs)
+
+
+class PixelForward(VaeForward):
     """Its result is channels last, unless it leaves the encoder or the decoder."""
 
     axes = (4, 5)
@@ -78,7 +85,7 @@ def fuse_vae(vae: nn.Module) -> None:
     for half in _halves(vae):
         for name, module, rule in _matches(half):
             is_transformer = rule is minimax_h3.FUSION
-            (FusedForward(module, rule) if is_transformer else PixelForward(module, rule, name == "conv_out")).install()
+            (VaeForward(module, rule) if is_transformer else PixelForward(module, rule, name == "conv_out")).install()
 
 
 def fuse_unet(unet: nn.Module) -> None:
