@@ -4,6 +4,7 @@ import functools
 import re
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import av
 import diffusers
@@ -15,7 +16,10 @@ from PIL import Image
 
 import diffusers_omni_quant
 from diffusers_omni_quant import miniature, report
+from tests.comparison.support import write_lora
+from tests.support import modular, simulated_gpu
 from tests.support.comfy import comfy_layer
+from tests.support.hub import hub  # noqa: F401
 from tests.support.pipelines import build_pipeline
 from tests.support.published import original_rows, publish
 
@@ -23,6 +27,7 @@ ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SMALL = {"height": 32, "width": 32, "num_inference_steps": 2, "max_sequence_length": 16}
 DEV, KLEIN = "black-forest-labs/FLUX.2-dev", "black-forest-labs/FLUX.2-klein-4B"
+CANNY = "InstantX/FLUX.1-dev-Controlnet-Canny"
 
 
 def programs(text):
@@ -44,18 +49,19 @@ def formats(pipe, name="transformer"):
     return {layer.format for layer in report(pipe).components[name].layers}
 
 
+def shrink(monkeypatch, kind, **changes):
+    call = kind.__call__
+    smaller = functools.wraps(call)(lambda pipe, **given: call(pipe, **given | SMALL | changes))
+    monkeypatch.setattr(kind, "__call__", smaller)
+
+
 @pytest.fixture(autouse=True)
 def small_calls(monkeypatch, tmp_path):
-    def shrink(kind, **changes):
-        call = kind.__call__
-        smaller = functools.wraps(call)(lambda pipe, **given: call(pipe, **given | SMALL | changes))
-        monkeypatch.setattr(kind, "__call__", smaller)
-
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    shrink(diffusers.Flux2Pipeline)
-    shrink(diffusers.Flux2KleinPipeline)
-    shrink(diffusers.WanPipeline, num_frames=5)
+    shrink(monkeypatch, diffusers.Flux2Pipeline)
+    shrink(monkeypatch, diffusers.Flux2KleinPipeline)
+    shrink(monkeypatch, diffusers.WanPipeline, num_frames=5)
 
 
 @pytest.fixture
@@ -66,13 +72,75 @@ def dev():
     return {name: torch.from_numpy(array).bfloat16() for name, array in original_rows("flux2", state).items()}
 
 
+def lead(page, **names):
+    """Runs a page's first program. One that makes a config is then loaded with it."""
+    exec(programs((ROOT / f"docs/{page}.md").read_text())[0], names := vars(diffusers_omni_quant) | names)
+    if "config" in names:
+        return diffusers.DiffusionPipeline.from_pretrained(DEV, quantization_config=names["config"], device_map="auto")
+    return names.get("pipe") or names["result"]
+
+
 def test_the_readme_s_program():
+    build_pipeline("klein").save_pretrained(KLEIN)
+    exec(programs(PAGES[0].read_text())[0], names := {})
+    assert "INT8" in formats(names["pipe"]) & formats(names["pipe"], "text_encoder")
+    assert names["pipe"].dtype == torch.bfloat16 and Image.open("fox.png").size == (32, 32)
+
+
+@pytest.mark.parametrize(("page", "format"), [("choosing", "INT8"), ("layers", "FP8"), ("placement", "INT8")])
+def test_a_page_s_first_program(dev, page, format):
+    assert format in formats(lead(page), "text_encoder")
+
+
+def test_loading_files():
     (pipe := build_pipeline("flux2")).save_pretrained(DEV)
     publish("flux2", pipe.transformer, made("unsloth/FLUX.2-dev-GGUF/dev-Q4_K_M.gguf"))
-    publish("mistral3", pipe.text_encoder, made("unsloth/Mistral-Small-3.2-24B-Instruct-2506-GGUF/m-Q4_K_M.gguf"))
-    exec(programs(PAGES[0].read_text())[0], names := {})
-    assert "Q8_0" in formats(names["pipe"]) & formats(names["pipe"], "text_encoder")
-    assert Image.open("fox.png").size == (32, 32)
+    Path(DEV, "text_encoder/model.safetensors").rename(made("ComfyUI/models/text_encoders/mistral.safetensors"))
+    next(Path(DEV, "vae").glob("*.safetensors")).rename(made("ComfyUI/models/vae/flux2-vae.safetensors"))
+    assert "Q8_0" in formats(loaded := lead("files")) and "INT8" in formats(loaded, "text_encoder")
+
+
+def test_adapters_saving_and_export(dev):
+    write_lora(made("loras/style.safetensors"))
+    pipe = lead("compatibility", pipe=lead("choosing"))
+    assert pipe.num_fused_loras == 1
+    pipe.unload_lora_weights()
+    lead("making", pipe=pipe)
+    assert Path("flux2-int8/model_index.json").exists() and gguf.GGUFReader("dev-Q4_K_M.gguf").tensors
+
+
+def test_comparing(monkeypatch):
+    monkeypatch.setattr(diffusers.Flux2Pipeline, "__call__", diffusers.Flux2Pipeline.__call__.__wrapped__)
+    assert len(lead("quality").to_dict()["runs"]) == 2 and Path("comparison/comparison.png").exists()
+
+
+def test_a_modular_pipeline(monkeypatch):
+    modular.save(modular.anima, Path("circlestone-labs/Anima-Base-v1.0-Diffusers").absolute())
+    shrink(monkeypatch, diffusers.AnimaModularPipeline)
+    assert "INT8" in formats(run("A modular pipeline")) and Image.open("anima.png").size == (32, 32)
+
+
+def test_controlnet_and_two_pipelines(monkeypatch):
+    (pipe := build_pipeline("flux1")).save_pretrained("black-forest-labs/FLUX.1-dev")
+    sizes = {"num_layers": 1, "num_single_layers": 1, "num_attention_heads": 2}
+    diffusers.FluxControlNetModel.from_transformer(pipe.transformer, **sizes).save_pretrained(CANNY)
+    Image.linear_gradient("L").save("edges.png")
+    for kind in (diffusers.FluxControlNetPipeline, diffusers.FluxPipeline, diffusers.FluxImg2ImgPipeline):
+        shrink(monkeypatch, kind)
+    with simulated_gpu():
+        assert "INT8" in formats(run("ControlNet"), "controlnet") and Path("traced.png").exists()
+        assert run("Two pipelines").vae.dtype == torch.bfloat16 and Path("oil.png").exists()
+
+
+def test_publishing_and_working_offline(hub, monkeypatch):  # noqa: F811
+    def upload(repo_id, folder_path, **_):
+        hub.add(repo_id, shutil.copytree(folder_path, Path("uploaded").absolute()))
+
+    build_pipeline("klein").save_pretrained(KLEIN)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+    monkeypatch.setattr("diffusers.utils.hub_utils.create_repo", lambda name, **_: SimpleNamespace(repo_id=name))
+    monkeypatch.setattr("diffusers.utils.hub_utils.upload_folder", upload)
+    assert "INT8" in formats(run("Publishing, and working offline")) and hub.downloads("me/klein-int8")
 
 
 def test_editing():
