@@ -31,9 +31,14 @@ def read_captions(folder: Path) -> dict[Path, str]:
     paths = sorted(path for path in folder.iterdir() if path.suffix.lower() in SUFFIXES and path.name[0] != ".")
     if not paths:
         raise ValueError(f"{folder} holds no picture that ends in {', '.join(SUFFIXES)}")
+    captions = {}
     for path in paths:
-        Image.open(path).close()  # A file that is no picture fails now, before the model is loaded.
-    return {path: path.with_suffix(".txt").read_text("utf-8-sig").strip() for path in paths}
+        try:
+            Image.open(path).load()  # A damaged picture fails now, before the model is loaded.
+            captions[path] = path.with_suffix(".txt").read_text("utf-8-sig").strip()
+        except (OSError, UnicodeError) as error:
+            raise ValueError(f"{path} or its caption {path.stem}.txt cannot be read: {error}") from error
+    return captions
 
 
 @torch.no_grad()

@@ -167,3 +167,9 @@ def test_calibration_gets_a_row(example, work, monkeypatch, capsys):
     call = {"prompts": "a fox", "height": 32, "width": 32, "num_inference_steps": 1, "max_sequence_length": 32}
     example("benchmark_calibration").measure("dev", work, None, **call)
     assert "| dev | Q4_K_M | 16 layers |" in capsys.readouterr().out
+
+
+def test_training_is_timed_on_fused_blocks(example, fast_paths, monkeypatch, capsys):
+    monkeypatch.setattr(example("benchmark"), "TEXT_TOKENS", 2)
+    example("benchmark_training").main(["dev", "int8", "--side", "32", "--iterations", "1"])
+    assert "INT8 GEMM; fused blocks" in capsys.readouterr().out

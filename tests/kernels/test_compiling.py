@@ -18,6 +18,7 @@ from diffusers_omni_quant.kernels import (
     row_rope,
     scaled_gemm,
     tiles,
+    transposing,
 )
 from diffusers_omni_quant.kernels.attention import operands, portable
 from tests.support.triton_tools import INTERPRETED, compile_for_gpu, spilled_bytes
@@ -34,6 +35,7 @@ HEADS = {"HEADS": 6, "KEY_HEADS": 2, "SIZE": 128, "GROUP": 8}
 SWITCHES = {
     "CENTER": True,
     "CLIP": True,
+    "ROUND": True,
     "KIND": "sigmoid",
     "ACROSS": True,
     "HALF": 48,
@@ -74,6 +76,10 @@ def assert_fits(compiled, arch):
         residual.residual_kernel,
         rope.rope_kernel,
         row_rope.row_rope_kernel,
+        activate.activate_backward_kernel,
+        norm.norm_backward_kernel,
+        residual.residual_backward_kernel,
+        row_rope.rope_backward_kernel,
         fp8_decode.fp8_decode_kernel,
         int8_decode.int8_decode_kernel,
         int8_decode.thin_product_kernel,
@@ -123,6 +129,13 @@ def test_the_portable_product_fits_a_radeon(tile, arch):
     compiled = build(scaled_gemm.portable_kernel, arch, tile=tile, x="*i8", weight="*u8")
     assert "v_wmma_i32" in compiled.asm["amdgcn"]
     assert spilled_bytes(compiled) == 0 and compiled.metadata.shared <= 64 * 1024
+
+
+@pytest.mark.parametrize(("arch", "operand"), [(86, "*i8"), (89, "*fp8e4nv"), (120, "*i8")])
+def test_transposing_a_weight_runs_on_tensor_cores_and_fits(arch, operand):
+    compiled = build(transposing.transpose_kernel, arch, 256, codes=operand, out="*i8", peaks="*fp32")
+    assert ".f32.f16.f16" in compiled.asm["ptx"]
+    assert_fits(compiled, arch)
 
 
 @pytest.fixture

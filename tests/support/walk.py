@@ -23,6 +23,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 from diffusers_omni_quant import GGUFConfig, export_gguf, pipeline_config, quantize
 from diffusers_omni_quant.layers import packed_layers
+from diffusers_omni_quant.placement import is_placed
+from examples.benchmarks.random_calls import Sizes, call_for
 from tests.support.faults import ADAPTERS, OURS, Fault
 from tests.support.models import relative_error
 from tests.support.pipelines import build_pipeline, picture
@@ -244,6 +246,30 @@ class Walk(RuleBasedStateMachine):
     def delete_adapter(self, fault):
         name = self.adapters[0]
         self.change_adapters(lambda pipe: pipe.delete_adapters(name), fault)
+
+    @property
+    def can_train(self):
+        model = self.pipe.transformer
+        is_plain = self.offload is None and not (self.is_fused or model.is_cache_enabled or is_placed(model))
+        return is_plain and any(".lora_" in name and each.requires_grad for name, each in model.named_parameters())
+
+    @step(lambda self: self.can_train, weight=2, checkpointing=EITHER)
+    def train(self, checkpointing, fault):
+        def gradients(pipe):
+            model, sizes = pipe.transformer, Sizes(1, 2, 3, 1, self.device, torch.float32)
+            model.enable_gradient_checkpointing() if checkpointing else model.disable_gradient_checkpointing()
+            adapters = [each for name, each in model.named_parameters() if ".lora_" in name and each.requires_grad]
+            torch.manual_seed(0)
+            loss = model(**call_for(model, sizes)).sample.square().mean()
+            found = torch.autograd.grad(loss, adapters, materialize_grads=True) if loss.requires_grad else ()
+            return list(zip(adapters, found, strict=False))
+
+        attempt(fault, lambda: gradients(self.pipe))
+        torch.set_grad_enabled(True)  # An interrupt may land inside torch's own `no_grad`.
+        for (ours, actual), (theirs, expected) in zip(gradients(self.pipe), gradients(self.twin), strict=True):
+            assert (actual - expected).norm() <= 10 * TOLERANCE * expected.norm() + 1e-7
+            for adapter in (ours, theirs):
+                adapter.detach().sub_(expected.sign(), alpha=0.01)
 
     # Step caches, devices and offloading
 
