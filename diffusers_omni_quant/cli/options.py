@@ -20,7 +20,8 @@ from ..pipeline.calling import read_picture
 from ..pipeline.opening import OFFLOAD_MODES, checked_device, load_pipeline, offloaded
 from ..pipeline.running import SEED_LIMIT
 from ..placement import best_device
-from ..planning.spec import Spec, as_config
+from ..planning.configs import ATTENTIONS, DENSITY
+from ..planning.spec import Spec, as_config, with_attention
 from .model import add_files, spec_with_files
 from .output import MISTAKE
 
@@ -119,6 +120,10 @@ def add_quantization(parser: argparse.ArgumentParser, several: bool = False) -> 
         **arity,
     )
     group.add_argument("--gguf-model", metavar="REF", help="the transformer's GGUF: a path, owner/repo:TYPE or a URL")
+    group.add_argument("--attention", choices=ATTENTIONS, help="run long attention in 8 bits, or also skip most of it")
+    group.add_argument(
+        "--attention-density", type=number, metavar="X", help=f"the share that is not skipped (default: {DENSITY})"
+    )
     add_files(parser)
 
 
@@ -212,7 +217,15 @@ def specs(options: argparse.Namespace) -> list[Spec]:
     if reference is not None and not any(wants_file):
         raise InputError("--gguf-model goes with --quantization gguf. For a mix, put gguf_model in the JSON.")
     from_file = {"method": "gguf", "gguf_model": reference}
-    return [from_file if wanted else text for text, wanted in zip(typed, wants_file, strict=True)]
+    found = [from_file if wanted else text for text, wanted in zip(typed, wants_file, strict=True)]
+    attention = {
+        name: value for name in ("attention", "attention_density") if (value := vars(options)[name]) is not None
+    }
+    if attention and not any(map(as_config, found)):
+        raise InputError(
+            "--attention needs --quantization. For a saved folder, name the method that it was saved with."
+        )
+    return [with_attention(spec, attention) if attention and as_config(spec) else spec for spec in found]
 
 
 def single_spec(options: argparse.Namespace) -> Spec | None:

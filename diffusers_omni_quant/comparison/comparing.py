@@ -51,7 +51,8 @@ def _words(config: Any) -> str:
     method = config.quant_method.removeprefix("omni_")
     name = config.file_name() if config.source else getattr(config, "quant_type", None) or method
     product = getattr(config, "compute", "auto")
-    words = [name, "" if product == "auto" else product, "8-bit attention" if config.attention else ""]
+    attentions = {None: "", "int8": "8-bit attention", "sparse": f"sparse attention at {config.attention_density:g}"}
+    words = [name, "" if product == "auto" else product, attentions[config.attention]]
     return ", ".join(filter(None, words))
 
 

@@ -13,7 +13,7 @@ import torch
 from .. import ggml, miniature
 from ..formats import FORMATS, Payload
 from ..fusion.vae import fuse_vae
-from ..kernels.attention import int8_attention
+from ..kernels.attention import int8_attention, regroup
 from ..kernels.rows import UNQUANTIZED
 from ..pipeline.in_place import quantize
 from ..products import EIGHT_BIT, Activations, Update
@@ -104,9 +104,14 @@ def _multiply(product: str, device: torch.device) -> None:
 
 
 def _attend(device: torch.device) -> None:
-    query, key, value = (samples.normal(device, 1, 1000, 2, 128) for _ in range(3))
-    mask = torch.arange(1000, device=device)[None] < 900
+    query, key, value = (samples.normal(device, 1, 1024, 2, 128) for _ in range(3))
+    mask = torch.arange(1024, device=device)[None] < 900
     int8_attention(query, key, value, mask, samples.value_dtype(device))
+    # Clusters of a block each, far apart on a line, have one right order.
+    places, video = torch.randperm(1024, device=device)[None], mask.new_ones(1, 1024)
+    key = (places // 64)[..., None, None] * samples.normal(device, 1, 1, 2, 128).sign() / 8 + key / 64
+    order = regroup(query, key, video)
+    int8_attention(query, key, value, None, samples.value_dtype(device), None, order, video.sum(1).int(), 0.4)
 
 
 def model_workloads(device: torch.device) -> dict[str, Workload]:

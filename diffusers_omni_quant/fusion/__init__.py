@@ -7,26 +7,29 @@ from torch import nn
 
 from ..layers import PackedWeight
 from . import decoder, flux1, flux2, flux3, krea2, ltx2, minimax_h3, qwen_image, qwen_image21, wan, z_image
-from .attention import ask_for_int8
+from .attention import ask_for_int8, forget_requests
 from .blocks import repeated_blocks, worth_compiling
 from .compiled import CompiledForward, StockForward
 from .forward import ATTRIBUTE, BlockForward
 from .guard import FusedForward
+from .sparsity import Sparsity
 from .vae import fuse_unet, fuse_vae
 
 _FAMILIES = (decoder, flux1, flux2, flux3, krea2, ltx2, minimax_h3, qwen_image, qwen_image21, wan, z_image)
 FUSIONS = {fusion.block: fusion for family in _FAMILIES for fusion in family.FUSIONS}
 
 
-def fuse_blocks(model: nn.Module, attention: str | None = None) -> None:
+def fuse_blocks(model: nn.Module, attention: str | None = None, density: float = 1.0) -> None:
     unfuse_blocks(model)
     fuse_vae(model)
     for block in model.modules():
         if type(block).__name__ in FUSIONS and any(isinstance(module, PackedWeight) for module in block.modules()):
             FusedForward(block, FUSIONS[type(block).__name__]).install()
-            if attention is not None:
-                ask_for_int8(block)
     has_fused_blocks = bool(block_forwards(model))
+    if attention is not None and has_fused_blocks and isinstance(model, ModelMixin):
+        sparsity = Sparsity(model, density) if attention == "sparse" else None
+        for index, fused in enumerate(fused_blocks(model).values()):
+            ask_for_int8(fused.owner.module, sparsity, is_first=index == 0)
     for blocks in repeated_blocks(model):
         # An encoder runs once for a request, and would take hundreds of requests to earn back a compile.
         to_compile = worth_compiling(blocks, model) if isinstance(model, ModelMixin) else []
@@ -56,6 +59,7 @@ def serves_attention(model: nn.Module) -> bool:
 def unfuse_blocks(model: nn.Module) -> None:
     for forward in block_forwards(model).values():
         forward.remove()
+    forget_requests(model)
 
 
 def drop_graphs(model: nn.Module) -> None:

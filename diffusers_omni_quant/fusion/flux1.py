@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from .attention import Pairwise
 from .guard import Fusion
 from .steps import (
     Modulated,
@@ -34,8 +35,8 @@ def _modulation(norm: Any, temb: torch.Tensor, count: int) -> Sequence[torch.Ten
     return norm.linear(norm.silu(temb))[:, None].chunk(count, -1)
 
 
-def _pairwise(mask: torch.Tensor | None) -> torch.Tensor | None:
-    return None if mask is None else mask[:, None, None, :] * mask[:, None, :, None]
+def _pairwise(mask: torch.Tensor | None) -> Pairwise | None:
+    return None if mask is None else Pairwise(mask)
 
 
 def _double(

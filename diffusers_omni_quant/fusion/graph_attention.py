@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch.nn import functional
 
-from ..kernels import fp8_gemm
 from ..kernels.attention import int8_attention
-from .attention import _obstacle
+from .attention import int8_obstacle, value_dtype
 
 _NAMES = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
-_DEFAULT_PROCESSOR = SimpleNamespace(_attention_backend=None, _parallel_config=None)
 
 
 def _attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
-    dtype = torch.float16 if fp8_gemm.fp8_obstacle(query.device) else torch.float8_e4m3fn
+    dtype = value_dtype(query.device)
     by_token = (each.transpose(1, 2) for each in (query, key, value))
     return int8_attention.custom_op(*by_token, None if mask is None else mask[:, 0, 0], dtype).transpose(1, 2)
 
@@ -29,7 +26,7 @@ def _call_obstacle(given: dict[str, Any]) -> str | None:
         return "it is causal, or has dropout or a scale of its own"
     if query.ndim != 4 or value.shape != key.shape or not query.dtype == key.dtype == value.dtype:
         return "the queries, keys and values differ in kind"
-    return _obstacle(_DEFAULT_PROCESSOR, query.transpose(1, 2), key.transpose(1, 2), mask)
+    return int8_obstacle(query.transpose(1, 2), key.transpose(1, 2), mask)
 
 
 def use_int8_attention(graph: torch.fx.GraphModule) -> str:

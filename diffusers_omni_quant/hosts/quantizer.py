@@ -25,7 +25,7 @@ from ..planning.risks import warn_of_risks
 from ..planning.saved import as_it_runs
 from ..weights.checkpoints.files import open_shards
 from ..weights.sources import File
-from . import patches
+from . import patches, steps
 from .arrival import Arrival
 from .building import current_request
 from .models import offload_groups
@@ -88,7 +88,8 @@ class SharedQuantizer:
             if hasattr(module, "fuse_projections") and packed_layers(module):
                 module.fuse_projections = JoinProjections(module)
         if self.quantization_config.fused:
-            fuse_blocks(model, self.quantization_config.attention)
+            fuse_blocks(model, self.quantization_config.attention, self.quantization_config.attention_density)
+        self._follow_steps()
         if self.quantization_config.attention and isinstance(model, ModelMixin) and not serves_attention(model):
             warnings.warn(
                 f"{blueprint.name} keeps its own attention: 8-bit attention needs fused or compiled blocks.",
@@ -104,6 +105,11 @@ class SharedQuantizer:
         """A process that unpickles a quantized model has loaded none."""
         vars(self).update(state)
         patches.install()
+        self._follow_steps()
+
+    def _follow_steps(self) -> None:
+        if self.quantization_config.attention == "sparse":
+            steps.install()
 
     def finish(self, model: Any) -> None:
         if (arrival := vars(self).pop("_arrival", None)) is not None:

@@ -21,8 +21,8 @@ from .runtime import failure, jit, note_failure, tl
 from .tiles import corner
 
 HOPPER_FORM = "The Hopper form of the 8-bit product"
-# Outputs. Below about four tiles for each multiprocessor, the portable form is as fast, and cheaper to launch.
-_FEWEST_FOR_HOPPER = 2**24
+# Outputs. Below about two tiles for each multiprocessor, the portable form is as fast, and cheaper to launch.
+_FEWEST_FOR_HOPPER = 2**23
 _HIGHEST_RANK = 256  # In the portable form's epilogue, whose loop is unrolled.
 
 

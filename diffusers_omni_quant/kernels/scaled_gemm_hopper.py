@@ -15,18 +15,13 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from ..common.private import private
+from .gluon_names import async_load, async_store, reinterpret
 from .launcher import Launcher
 from .tiles import corner
 
 ROWS, STEP = gl.constexpr(128), gl.constexpr(128)
+_COLUMNS, _STAGES = 256, 4
 _BYTES, _WORDS = gl.NVMMASharedLayout(128, 8), gl.NVMMASharedLayout(128, 16)
-# The second of each is its name in Triton 3.6.
-_async_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
-_async_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
-_reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret", None) or private(
-    gl.shared_memory_descriptor, "_reinterpret", "the Hopper form of the 8-bit product"
-)
 
 
 @gluon.jit
@@ -39,8 +34,8 @@ def _fill(
         stage = turn % stages
         mbarrier.wait(emptied.index(stage), (turn // stages & 1) ^ 1)
         mbarrier.expect(filled.index(stage), x.block_type.nbytes + weight.block_type.nbytes)
-        _async_load(x, [top, start], filled.index(stage), x_tiles.index(stage))
-        _async_load(weight, [left, start], filled.index(stage), weight_tiles.index(stage))
+        async_load(x, [top, start], filled.index(stage), x_tiles.index(stage))
+        async_load(weight, [left, start], filled.index(stage), weight_tiles.index(stage))
         turn += 1
     return turn
 
@@ -103,8 +98,8 @@ def _multiply(
             for _ in range(0, rank, STEP // 2):
                 slot = turn % stages
                 mbarrier.wait(filled.index(slot), turn // stages & 1)
-                hidden = _reinterpret(x_tiles.index(slot), out.dtype, [ROWS, STEP // 2], out.layout)
-                up = _reinterpret(weight_tiles.index(slot), out.dtype, [columns, STEP // 2], out.layout)
+                hidden = reinterpret(x_tiles.index(slot), out.dtype, [ROWS, STEP // 2], out.layout)
+                up = reinterpret(weight_tiles.index(slot), out.dtype, [columns, STEP // 2], out.layout)
                 values = hopper.warpgroup_mma(hidden.slice(GROUP * rows, rows), up.permute((1, 0)), values)
                 mbarrier.arrive(emptied.index(slot))
                 turn += 1
@@ -115,7 +110,7 @@ def _multiply(
             tma.store_wait(0)
             own.store(halves[half])
             hopper.fence_async_shared()
-            _async_store(out, [top, left + half * (columns // 2)], own)
+            async_store(out, [top, left + half * (columns // 2)], own)
     tma.store_wait(0)
 
 
@@ -148,10 +143,6 @@ def hopper_kernel(
 _launcher = Launcher(hopper_kernel)
 
 
-def _tile(tokens: int, width: int, programs: int) -> tuple[int, int]:
-    return 256, 4
-
-
 def _aligned(rows: torch.Tensor) -> torch.Tensor:
     """TMA reads rows that start at multiples of 16 bytes. What lies past their ends, it reads as zeros."""
     if rows.data_ptr() % 16 == rows.stride(0) % 8 == 0:
@@ -164,9 +155,8 @@ def launch(
     x_scales: torch.Tensor, scales: torch.Tensor, bias: torch.Tensor | None,
     hidden: torch.Tensor | None, up: torch.Tensor | None,
 ) -> None:  # fmt: skip
-    (width, depth), rows, step = weight.shape, ROWS.value, STEP.value
+    (width, depth), rows, columns, step = weight.shape, ROWS.value, _COLUMNS, STEP.value
     tokens, rank = out.numel() // width, 0 if up is None else up.shape[1]
-    columns, stages = _tile(tokens, width, programs)
 
     def adapter(matrix: torch.Tensor | None, block: int) -> TensorDescriptor | None:
         if matrix is None:
@@ -179,5 +169,5 @@ def launch(
         TensorDescriptor(out, [tokens, width], [width, 1], [rows // 2, columns // 2], _WORDS),
         TensorDescriptor(x, [tokens, depth], [depth, 1], [rows, step], _BYTES),
         TensorDescriptor(weight.view(x.dtype), [width, depth], [depth, 1], [columns, step], _BYTES),
-        x_scales, scales, bias, adapter(hidden, rows), adapter(up, columns), tokens, width, depth, rank, stages,
+        x_scales, scales, bias, adapter(hidden, rows), adapter(up, columns), tokens, width, depth, rank, _STAGES,
     )  # fmt: skip

@@ -26,6 +26,7 @@ from .plan import Plan
 FORMAT_VERSION = 2
 PACKAGE = "diffusers_omni_quant"  # Named in every saved config, for whoever finds a model that does not load.
 GGUF_SUFFIX, SAFETENSORS_SUFFIX = ".gguf", ".safetensors"
+ATTENTIONS, DENSITY = ("int8", "sparse"), 0.2
 QUANT_TYPES = (*ggml.ENCODABLE, *ggml.RECIPES)
 FILE_OR_TYPE = "GGUFConfig takes either gguf_model, a file to load, or quant_type, to quantize at load."
 
@@ -87,6 +88,14 @@ def _switch(argument: str, given: bool) -> bool:
     return given
 
 
+def _density(given: Any, attention: str | None) -> float:
+    if isinstance(given, bool) or not isinstance(given, int | float) or not 0 < given <= 1:
+        raise InputError(f"attention_density is a share, above 0 and at most 1, not {given!r}.")
+    if given != DENSITY and attention != "sparse":
+        raise InputError('attention_density goes with attention="sparse".')
+    return float(given)
+
+
 class BaseConfig(QuantizationConfigMixin, TransformersConfigMixin):
     references: ClassVar[tuple[str, ...]] = ("weights",)
     """The arguments that name files."""
@@ -101,6 +110,7 @@ class BaseConfig(QuantizationConfigMixin, TransformersConfigMixin):
         fused: bool,
         trim: bool,
         attention: str | None,
+        attention_density: float,
         cache: bool | None,
     ) -> None:
         self.quant_method, self.weights = method, _reference("weights", weights)
@@ -108,7 +118,8 @@ class BaseConfig(QuantizationConfigMixin, TransformersConfigMixin):
         self.fused = _switch("fused", fused)
         self.trim = _switch("trim", trim)
         self.cache = None if cache is None else _switch("cache", cache)
-        self.attention = None if attention is None else one_of("attention", attention, ("int8",))
+        self.attention = None if attention is None else one_of("attention", attention, ATTENTIONS)
+        self.attention_density = _density(attention_density, self.attention)
         if attention is not None and not fused:
             raise InputError("8-bit attention runs in fused blocks, so it does not go with fused=False.")
         self.plan: Plan | None = None  # Set on the copy that a loaded model holds.
@@ -227,7 +238,8 @@ class FP8Config(_EightBitConfig):
         modules_to_convert: Patterns of sensitive layers and token tables to pack too. They stay weight-only.
         fused: Whether to run fused blocks where the model has them.
         trim: Skip the parts of a text encoder that plain text-to-image never reads.
-        attention: "int8" runs long attention in 8 bits, in fused blocks.
+        attention: "int8" runs long attention in 8 bits, in fused blocks. "sparse" also skips most of it.
+        attention_density: The share of a video's keys that sparse attention computes exactly.
         cache: Whether to keep what is quantized at load for the next start. By default, where that pays.
     """
 
@@ -243,9 +255,20 @@ class FP8Config(_EightBitConfig):
         fused: bool = True,
         trim: bool = False,
         attention: str | None = None,
+        attention_density: float = DENSITY,
         cache: bool | None = None,
     ) -> None:
-        super().__init__(Method.FP8, weights, modules_to_not_convert, modules_to_convert, fused, trim, attention, cache)
+        super().__init__(
+            Method.FP8,
+            weights,
+            modules_to_not_convert,
+            modules_to_convert,
+            fused,
+            trim,
+            attention,
+            attention_density,
+            cache,
+        )
         self.activation_scheme = one_of("activation_scheme", activation_scheme, ("dynamic", "none"))
 
 
@@ -268,10 +291,19 @@ class INT8Config(_EightBitConfig):
         fused: bool = True,
         trim: bool = False,
         attention: str | None = None,
+        attention_density: float = DENSITY,
         cache: bool | None = None,
     ) -> None:
         super().__init__(
-            Method.INT8, weights, modules_to_not_convert, modules_to_convert, fused, trim, attention, cache
+            Method.INT8,
+            weights,
+            modules_to_not_convert,
+            modules_to_convert,
+            fused,
+            trim,
+            attention,
+            attention_density,
+            cache,
         )
         self.activation_scheme = one_of("activation_scheme", activation_scheme, ("dynamic", "none"))
 
@@ -301,6 +333,7 @@ class AutoConfig(INT8Config):
         fused: bool = True,
         trim: bool = False,
         attention: str | None = None,
+        attention_density: float = DENSITY,
         cache: bool | None = None,
     ) -> None:
         super().__init__(
@@ -309,6 +342,7 @@ class AutoConfig(INT8Config):
             fused=fused,
             trim=trim,
             attention=attention,
+            attention_density=attention_density,
             cache=cache,
         )
 
@@ -328,7 +362,8 @@ class GGUFConfig(BaseConfig):
         layer_types: With `quant_type`, another type for some layer patterns. The first match wins.
         fused: Whether to run fused blocks where the model has them.
         trim: Skip the parts of a text encoder that plain text-to-image never reads.
-        attention: "int8" runs long attention in 8 bits, in fused blocks.
+        attention: "int8" runs long attention in 8 bits, in fused blocks. "sparse" also skips most of it.
+        attention_density: The share of a video's keys that sparse attention computes exactly.
         cache: Whether to keep what is quantized at load for the next start. By default, where that pays.
     """
 
@@ -348,10 +383,19 @@ class GGUFConfig(BaseConfig):
         fused: bool = True,
         trim: bool = False,
         attention: str | None = None,
+        attention_density: float = DENSITY,
         cache: bool | None = None,
     ) -> None:
         super().__init__(
-            Method.GGUF, weights, modules_to_not_convert, modules_to_convert, fused, trim, attention, cache
+            Method.GGUF,
+            weights,
+            modules_to_not_convert,
+            modules_to_convert,
+            fused,
+            trim,
+            attention,
+            attention_density,
+            cache,
         )
         if weights is None and gguf_model is not None and quant_type is not None:
             raise InputError(FILE_OR_TYPE)

@@ -132,6 +132,20 @@ def with_files(spec: str | Mapping[str, Any] | None, files: Mapping[str, str]) -
     return entries
 
 
+def with_attention(spec: str | Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
+    """As plain data, the spec in which each denoiser that is quantized has those settings of attention."""
+    entries = with_files(spec, {})
+    for name, given in entries.items():
+        if (config := component_config(given)) is None or not (name in ("default", "unet") or "transformer" in name):
+            continue
+        if isinstance(config, FileConfig):
+            raise InputError("--attention needs a method beside a file: --quantization int8 --file transformer=REF.")
+        is_reference = not isinstance(given, Mapping) and config.source is not None
+        own = _lower_keys(given) if isinstance(given, Mapping) else {"method": "gguf" if is_reference else given}
+        entries[name] = own | ({"gguf_model": given} if is_reference else {}) | dict(settings)
+    return entries
+
+
 def with_choices(spec: str | Mapping[str, Any] | None, choices: Mapping[str, BaseConfig]) -> dict[str, Any]:
     """As plain data, the spec in which those configs stand in place of "auto"."""
     entries = with_files(spec, {})

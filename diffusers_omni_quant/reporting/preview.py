@@ -71,7 +71,7 @@ def foresee_pipeline(
     for name in plan.saved:
         blueprint, config = plan.foresee(name)
         if config is not None and config.fused:
-            fuse_blocks(blueprint.model, config.attention)
+            fuse_blocks(blueprint.model, config.attention, config.attention_density)
         with blueprint.tied() as empty:
             described = describe(empty, config, work_device())
         note = f"it has nothing to quantize: {plan.skipped[name]}" if name in plan.skipped else ""

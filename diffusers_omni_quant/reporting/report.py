@@ -149,8 +149,8 @@ def describe(model: nn.Module, config: Any, device: torch.device) -> ComponentRe
             )
     layers += [LayerReport(name, "absent", 0, "", reason) for name, reason in plan.absent.items()]
 
-    asks_attention = bool(getattr(config, "attention", None))
-    blocks = [_block(name, forward, device, asks_attention) for name, forward in block_forwards(model).items()]
+    asked = getattr(config, "attention", None)
+    blocks = [_block(name, forward, device, asked) for name, forward in block_forwards(model).items()]
     if planned and not blocks:
         note = "this model has no fused blocks" if config.fused else "fused=False"
         blocks.append(BlockReport("", False, f"{note}; the stock attention" if config.attention else note))
@@ -163,16 +163,16 @@ def describe(model: nn.Module, config: Any, device: torch.device) -> ComponentRe
     return ComponentReport(type(model).__name__, method, str(device), total, layers, blocks, note, streamed)
 
 
-def _block(name: str, forward: BlockForward, device: torch.device, asks_attention: bool) -> BlockReport:
+def _block(name: str, forward: BlockForward, device: torch.device, asked: str | None) -> BlockReport:
     obstacle = forward.obstacle(device) or forward.last_call_obstacle
     is_fused = obstacle is None and isinstance(forward, FusedForward)
     is_compiled = obstacle is None and isinstance(forward, CompiledForward)
     attention = attention_note(forward.owner.module, device) if is_fused else ""
     if is_compiled and isinstance(forward, CompiledForward):
-        attention = forward.attention_note
+        attention = forward.attention_note + ("; dense: only fused blocks are sparse" if asked == "sparse" else "")
     if type(forward) is StockForward:
         obstacle = obstacle or "too little to gain from a compile"
-    notes = obstacle, attention or (asks_attention and "the stock attention") or None, forward.replays.failure
+    notes = obstacle, attention or (asked and "the stock attention") or None, forward.replays.failure
     return BlockReport(name, is_fused, "; ".join(filter(None, notes)), is_compiled, bool(forward.replays))
 
 

@@ -69,6 +69,16 @@ def test_each_process_gets_the_single_process_output(folder, case):
         assert result["stock"] == ([] if forward == "fused" else ["fused=False"])
 
 
+@pytest.mark.parametrize("attention", ["int8", "sparse"])
+@pytest.mark.parametrize("case", ["wan", "minimax_h3", "flux1"])
+def test_our_attention_runs_after_the_exchange(folder, case, attention):
+    for rank in range(2):
+        result = json.loads((folder / f"results{rank}.json").read_text())[f"{case}-{attention}"]
+        assert result["note"].startswith({"int8": "8-bit attention in", "sparse": "sparse attention in"}[attention])
+        # Split streams are joined in another order, so that other keys are rounded together.
+        assert result["error"] < (result["loss"] if case == "flux1" else 0.1 * result["loss"])
+
+
 def test_the_example_draws_with_sharded_weights(folder):
     skip_if_unshardable("shard")
     picture = Image.open(folder / "picture.png")

@@ -1,6 +1,7 @@
 """Run twice by `test_distributed.py`, as the ranks of a gloo group. Each case compares with its own unsplit output."""
 
 import contextlib
+import itertools
 import json
 import runpy
 import sys
@@ -13,8 +14,10 @@ import torch.distributed as dist
 from diffusers.models import attention_dispatch
 from torch.distributed.device_mesh import init_device_mesh
 
-from diffusers_omni_quant import miniature
+from diffusers_omni_quant import FP8Config, miniature, quantize, report
 from diffusers_omni_quant.layers import packed_layers
+from examples.benchmarks.random_calls import Sizes, call_for
+from tests.fusion import families
 from tests.support.models import ENCODERS, inputs, main_output, relative_error
 
 from .subjects import BACKENDS, lora_weights, stock_blocks
@@ -70,19 +73,45 @@ def measure(model, name, mode):
     return {"error": error, "share": held / whole, "stock": sorted(stock_blocks(model))}
 
 
+@torch.no_grad()
+def measure_attention(case, attention, device=CPU):
+    """`loss` is what that attention changes in one process, and `error` what a second process changes."""
+    model, plain = (
+        quantize(families.build(case), FP8Config(activation_scheme="none", attention=each)).to(device)
+        for each in (attention, None)
+    )
+    call = call_for(model, Sizes(1, 16 if case != "flux1" else 28, 6, 3, device, torch.float32)) | {
+        "return_dict": False
+    }
+    if "img_ids" in call:
+        call["img_ids"][:, 0] = 0
+    expected = model(**call)[0]
+    enable_context_parallelism(model, "ulysses")
+    error, loss = relative_error(model(**call)[0], expected), relative_error(expected, plain(**call)[0])
+    return {"error": error, "loss": loss, "note": report(model).components["model"].blocks[-1].note}
+
+
 def main(root, rank):
     dist.init_process_group("gloo", init_method=(root / "store").as_uri(), rank=rank, world_size=2)
     folders, results = json.loads((root / "folders.json").read_text()), {}
+    patches = {
+        "fusion.guard.device_obstacle": lambda device: None,
+        "fusion.attention.kernel_obstacle": lambda device: None,
+        "kernels.fp8_gemm.fp8_obstacle": lambda device: None,
+        "kernels.int8_gemm.int8_obstacle": lambda device: None,
+        "fusion.attention.FEWEST_TOKENS": 100,
+        "fusion.sparsity.FEWEST_TOKENS": 100,
+    }
+    for name, value in patches.items():
+        mock.patch(f"diffusers_omni_quant.{name}", value).start()
     for name, backend, forward, mode in CASES:
         if SHARDS_INTEGERS or "shard" not in mode:
             config = BACKENDS[backend](fused=forward == "fused")
             model = CLASSES[name].from_pretrained(folders[name], dtype=torch.float32, quantization_config=config)
-            with (
-                mock.patch("diffusers_omni_quant.fusion.guard.device_obstacle", lambda device: None),
-                mock.patch("diffusers_omni_quant.kernels.fp8_gemm.fp8_obstacle", lambda device: None),
-                mock.patch("diffusers_omni_quant.kernels.int8_gemm.int8_obstacle", lambda device: None),
-            ):
-                results[f"{name}-{backend}-{forward}-{mode}"] = measure(model, name, mode)
+            results[f"{name}-{backend}-{forward}-{mode}"] = measure(model, name, mode)
+    for case, attention in itertools.product(("wan", "minimax_h3", "flux1"), ("int8", "sparse")):
+        results[f"{case}-{attention}"] = measure_attention(case, attention)
+    mock.patch.stopall()
     (root / f"results{rank}.json").write_text(json.dumps(results))
     if SHARDS_INTEGERS:
         arguments = [str(miniature.PATH), "--shard", "--size=64", "--steps=4", f"--output={root / 'picture.png'}"]

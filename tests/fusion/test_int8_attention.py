@@ -74,7 +74,8 @@ def test_it_is_saved_with_the_model(load, device, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("options", "cause"), [({"attention": "sage"}, "int8"), ({"attention": "int8", "fused": False}, "fused=False")]
+    ("options", "cause"),
+    [({"attention": "sage"}, "Unknown attention"), ({"attention": "int8", "fused": False}, "fused=False")],
 )
 def test_a_setting_that_cannot_hold_is_refused(options, cause):
     with pytest.raises(InputError, match=cause):

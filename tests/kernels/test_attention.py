@@ -119,3 +119,25 @@ def test_offsets_past_two_to_the_31(device, value_dtype):
     x = torch.randn(2**31 // (4096 * 1024) + 1, 1024, 32, 128, device=device, dtype=torch.bfloat16)
     whole, last = (int8_attention.kernel(part, part, part, None, value_dtype) for part in (x, x[-1:]))
     assert relative_error(whole[-1:], last) < 1e-3
+
+
+@value_dtypes
+def test_an_additive_mask_is_added(attend, tensors, device, value_dtype):
+    query, key, value = tensors(70, 300, batch=2)
+    mask = 5 + 2 * torch.randn(2, 300, device=device)
+    mask[0, :130], mask[1, 200:], key[0, :130], value[1, 200:] = -10000, -torch.inf, 30, 500
+    assert_like_attention(attend(query, key, value, mask, value_dtype), query, key, value, mask[:, None, None].double())
+
+
+def test_each_query_takes_its_share_of_an_additive_mask(attend, tensors, device):
+    query, key, value = tensors(200, 200, batch=2, heads=2)
+    mask = (torch.rand(2, 200, device=device) < 0.5).to(query.dtype)
+    pairs = (mask[:, None, None, :] * mask[:, None, :, None]).double()
+    assert_like_attention(attend(query, key, value, mask, E4M3, mask), query, key, value, pairs)
+
+
+@pytest.mark.parametrize("factor", [0, 1e-4, 1e4])
+def test_blocks_of_very_different_values_share_a_tile(attend, tensors, factor):
+    query, key, value = tensors(9, 256)
+    value[:, 64:192] *= factor
+    assert_like_attention(attend(query, key, value, None, E4M3), query, key, value)

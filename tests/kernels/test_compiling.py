@@ -8,7 +8,6 @@ import torch
 
 from diffusers_omni_quant.kernels import (
     activate,
-    attention,
     fp8_decode,
     int8_decode,
     norm,
@@ -20,7 +19,7 @@ from diffusers_omni_quant.kernels import (
     tiles,
     transposing,
 )
-from diffusers_omni_quant.kernels.attention import operands, portable
+from diffusers_omni_quant.kernels.attention import operands, portable, routing
 from tests.support.triton_tools import INTERPRETED, compile_for_gpu, spilled_bytes
 
 pytest.importorskip("triton")
@@ -48,8 +47,8 @@ NUMBERS = ("_batch", "_token", "tokens", "width", "depth", "size_class", "_head"
 ROW_KERNELS = pytest.mark.parametrize("kernel", [activate.activate_kernel, norm.norm_kernel], ids=["activate", "norm"])
 
 
-def build(kernel, arch, rotation=1, tile=None, options=None, rank=0, **types):
-    known = CONSTANTS | HEADS | SWITCHES | {"ROTATION": rotation, "QUERIES": portable.QUERIES, "KEYS": portable.KEYS}
+def build(kernel, arch, rotation=1, tile=None, options=None, rank=0, constants=None, **types):
+    known = CONSTANTS | HEADS | SWITCHES | {"ROTATION": rotation} | (constants or {})
     known |= dict(zip(("ROWS", "COLUMNS", "STEP"), tile.shape, strict=True)) if tile else {"COLUMNS": 64}
     known |= {"RANK": rank} | ({} if rank else {"hidden": None, "up": None})
     signature = {
@@ -180,33 +179,50 @@ def test_rounding_a_panel_fits_a_consumer_card(arch):
     assert compiled.metadata.shared <= CONSUMER_SHARED_MEMORY
 
 
-def build_attention(kernel, arch, **options):
-    types = dict.fromkeys(("query_scales", "key_scales", "greatest_key_scales", "value_units", "key_mean"), "*fp32")
-    types |= {"queries": "*i8", "keys": "*i8", "values": "*fp8e4nv" if arch >= 89 else "*fp16", "mask": "*u1"}
-    return build(kernel, arch, 64, options=options, unseen="*i64", **types)
+def build_attention(kernel, arch, without=(), queries=64, **options):
+    floats = ("query_scales", "block_scales", "greatest", "centre", "biases", "bias_factors", "scores")
+    types = dict.fromkeys((*floats, "key_means", "value_means", "query_means"), "*fp32")
+    types |= dict.fromkeys(("order", "lists", "lengths", "halved", "ranks", "routed"), "*i32")
+    types |= dict.fromkeys(("key_biases", "summary_biases"), "*fp16") | {"unseen": "*i64", "mask": "*u1"}
+    types |= {"queries": "*i8", "keys": "*i8", "values": "*fp8e4nv" if arch >= 89 else "*fp16"}
+    types |= dict.fromkeys(("ordered", "first", "stored", "level"), "i32")
+    constants = {"BLOCK": operands.BLOCK, "QUERIES": queries, "SHARING": 3} | dict.fromkeys(without)
+    return build(kernel, arch, 64, options=options, constants=constants, **types)
 
 
+@pytest.mark.parametrize("is_sparse", [False, True], ids=["dense", "sparse"])
 @pytest.mark.parametrize("arch", [*ARCHITECTURES, 100])
-def test_attention_runs_on_tensor_cores_and_fits(arch):
-    stages = portable.STAGES[torch.float8_e4m3fn if arch >= 89 else torch.float16]
-    compiled = build_attention(portable.attention_kernel, arch, num_warps=portable.WARPS, num_stages=stages)
+def test_attention_runs_on_tensor_cores_and_fits(arch, is_sparse):
+    dense_tile = portable.DENSE_TILES[torch.float8_e4m3fn if arch >= 89 else torch.float16]
+    queries, warps, stages = portable.SPARSE_TILE if is_sparse else dense_tile
+    without = ("key_biases", "bias_factors", *(() if is_sparse else routing.Routes._fields))
+    compiled = build_attention(portable.attention_kernel, arch, without, queries, num_warps=warps, num_stages=stages)
     assert re.search(TENSOR_CORES["*i8"], compiled.asm["ptx"])
     assert bool(re.search(TENSOR_CORES["*fp8e4nv"], compiled.asm["ptx"])) == (arch >= 89)
+    assert_fits(compiled, arch)
+
+
+@pytest.mark.parametrize("arch", [86, 89])
+def test_attention_with_an_additive_mask_fits_a_consumer_card(arch):
+    queries, warps, stages = portable.DENSE_TILES[torch.float8_e4m3fn if arch >= 89 else torch.float16]
+    options = {"num_warps": warps, "num_stages": stages}
+    compiled = build_attention(portable.attention_kernel, arch, routing.Routes._fields, queries, **options)
     assert_fits(compiled, arch)
 
 
 @pytest.mark.parametrize("arch", [80, 89])
 @pytest.mark.parametrize("kernel", [operands.key_kernel, operands.query_kernel], ids=["k", "q"])
 def test_attention_s_rounding_fits_a_consumer_card(kernel, arch):
-    assert build_attention(kernel, arch, num_warps=8).metadata.shared <= CONSUMER_SHARED_MEMORY
+    assert build_attention(kernel, arch, num_warps=operands.KEY_WARPS).metadata.shared <= CONSUMER_SHARED_MEMORY
 
 
-@pytest.mark.parametrize("size", attention.HEAD_SIZES)
-def test_attention_s_hopper_form_builds(build_for_hopper, size, monkeypatch):
+@pytest.mark.parametrize(("size", "is_sparse"), [(64, False), (128, False), (128, True)])
+def test_attention_s_hopper_form_builds(build_for_hopper, size, is_sparse, monkeypatch):
     from diffusers_omni_quant.kernels.attention import hopper
 
     built = build_for_hopper(hopper.hopper_kernel)
     monkeypatch.setattr(operands.Launcher, "__call__", lambda *_: None)
-    x = torch.zeros(1, 200, 2, size, dtype=torch.bfloat16)
-    hopper.launch(1, x, operands.pack(x, x, x, None, torch.float8_e4m3fn))
+    x, order = torch.zeros(1, 200, 2, size, dtype=torch.bfloat16), torch.zeros(1, 2, 200, dtype=torch.int32)
+    packed, scores = operands.pack(x, x, x, None, torch.float8_e4m3fn, None, order if is_sparse else None)
+    hopper.launch(1, x, packed, routing.launch(scores, order, order, 0.2) if is_sparse else routing.Routes())
     assert ".s32.s8.s8" in built[0].asm["ptx"] and ".f32.e4m3.e4m3" in built[0].asm["ptx"]
