@@ -12,6 +12,7 @@ from tests.fusion.families import KREA
 from tests.support.comfy import comfy_layer
 from tests.support.gguf_files import dequantize, write_gguf
 from tests.support.published import config_only, entry, write_safetensors
+from tests.support.recorded import FLUX3
 
 HEADS = {"num_layers": 1, "num_attention_heads": 2}
 # Each class's sizes, its published names, and the parts that those join: {first part: (whole, the other parts)}.
@@ -19,21 +20,7 @@ MODELS = {
     "QwenImage21Transformer2DModel": (HEADS | {"context_in_dim": 64}, {}, {"gate_layer": ("gate_up", "proj")}),
     "Flux3Transformer2DModel": (
         HEADS | {"num_single_layers": 1, "joint_attention_dim": 64},
-        {
-            "^x_embedders": "emb_in",
-            "^context_embedder": "txt_in",
-            "^mode_blocks": "content_mode_blocks",
-            "^single_transformer_blocks": "single_blocks",
-            r"^timestep_embedder\.linear_1": "time_in.in_layer",
-            r"^timestep_embedder\.linear_2": "time_in.out_layer",
-            "^proj_out": "final_layer.image.linear",
-            r"^norm_out\.linear": "final_layer.image.adaLN_modulation.1",
-            r"attn\.to_([qkv])": r"\1_proj",
-            r"attn\.to_out\.0": "attn_out",
-            r"attn\.norm_q\.weight": "norm.query_norm.scale",
-            r"attn\.norm_k\.weight": "norm.key_norm.scale",
-            r"ff\.linear_": "mlp_",
-        },
+        FLUX3.names,
         {},
     ),
     "MiniMaxH3Transformer3DModel": (

@@ -7,6 +7,7 @@ since the values are random and diffusers says what they mean.
 from typing import NamedTuple
 
 from tests.support.published import _FLUX, _WAN, _Z_IMAGE
+from tests.support.recorded import ANIMA
 
 COMFY = "model.diffusion_model."
 
@@ -130,24 +131,7 @@ CASES = {
     ),
     "CosmosTransformer3DModel": Case(
         ONE | {"text_embed_dim": 64, "adaln_lora_dim": 64, "extra_pos_embed_type": None},
-        {
-            r"^time_embed\.t_embedder": "t_embedder.1",
-            r"^time_embed\.norm": "t_embedding_norm",
-            r"^patch_embed\.proj": "x_embedder.proj.1",
-            r"^norm_out\.linear_": "final_layer.adaln_modulation.",
-            "^proj_out": "final_layer.linear",
-            "^transformer_blocks": "blocks",
-            r"norm1\.linear_": "adaln_modulation_self_attn.",
-            r"norm2\.linear_": "adaln_modulation_cross_attn.",
-            r"norm3\.linear_": "adaln_modulation_mlp.",
-            "attn1": "self_attn",
-            "attn2": "cross_attn",
-            r"to_out\.0": "output_proj",
-            "to_(.)": r"\1_proj",
-            "norm_([qk])": r"\1_norm",
-            r"ff\.net\.0\.proj": "mlp.layer1",
-            r"ff\.net\.2": "mlp.layer2",
-        },
+        {old: new for old, new in ANIMA.names.items() if new != "net."},
         prefix="net.",
         extra=("accum_iteration", "pos_embedder.seq", "blocks.0.self_attn.q_norm._extra_state"),
     ),
