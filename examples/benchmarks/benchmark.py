@@ -122,7 +122,7 @@ def add_lora(model: Any) -> None:
     from peft import LoraConfig
 
     targets = [path for path, module in model.named_modules() if is_block_linear(module, path)]
-    model.add_adapter(LoraConfig(r=32, lora_alpha=4, target_modules=targets, init_lora_weights=False))
+    model.add_adapter(LoraConfig(r=64, lora_alpha=32, target_modules=targets, init_lora_weights=False))
 
 
 def seconds(model: Any, call: dict[str, Any], steps: int = 1) -> float:

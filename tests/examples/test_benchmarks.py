@@ -158,7 +158,18 @@ def test_attention_gets_a_row_for_each_form(example, monkeypatch, capsys):
     monkeypatch.setattr(benchmark, "HEADS", 2)
     benchmark.measure(70)
     rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines()]
-    assert [row[1] for row in rows] == ["E4M3", "float16"] and all(float(row[4]) > 0.999 for row in rows)
+    assert [row[1] for row in rows] == ["E4M3", "float16", "E4M3, sparse", "float16, sparse"]
+    assert all(float(row[4]) > 0.999 for row in rows)
+
+
+def test_video_gets_a_row_for_each_call(example, monkeypatch, capsys):
+    benchmark = example("benchmark_video")
+    monkeypatch.setattr(benchmark, "GRID", 2)
+    monkeypatch.setattr(benchmark, "REQUEST", {"height": 16, "width": 16, "num_frames": 1})
+    monkeypatch.setattr(diffusers, "AutoencoderKLWan", functools.partial(diffusers.AutoencoderKLWan, base_dim=2))
+    benchmark.measure("wan", [1], [1])
+    out = capsys.readouterr().out
+    assert all(f"| A {call} | FP8, sparse |" in out for call in ("step of 1 frames", "request of 1 steps"))
 
 
 def test_calibration_gets_a_row(example, work, monkeypatch, capsys):

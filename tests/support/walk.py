@@ -34,7 +34,7 @@ MODELS = ("transformer", "text_encoder", "text_encoder_2")
 SPECS = [
     {"method": "Q8_0", "compute": "exact"},
     {"method": "int8", "activation_scheme": "none"},
-    {"transformer": {"method": "fp8", "activation_scheme": "none"}},
+    {"transformer": {"method": "fp8", "activation_scheme": "none", "attention": "sparse"}},
 ]
 TOLERANCE = 2e-3
 EITHER = (False, True)
