@@ -19,13 +19,15 @@ from ..common.tables import Table
 from ..hosts.models import is_modular
 from ..pipeline.index import saved_pipeline
 from ..pipeline.opening import check_sources, device_name
-from ..placement import Footprints, Home, Limits, assign_homes, host_bytes, machine_limits, take_limits
+from ..placement import Footprints, Home, Limits, MaxMemory, assign_homes, host_bytes, machine_limits, take_limits
 from ..planning.spec import Spec, with_choices
 from ..reporting.preview import describe_file, foresee_pipeline
 from . import options as flags
 from .model import resolve_model, spec_with_files
 from .output import SUCCESS, show
 from .wording import in_flags
+
+_LONGEST_SPEC = 60  # On one line.
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -59,13 +61,19 @@ def _placement(footprints: Footprints, limits: Limits, has_folder: bool) -> tupl
     return data, f"{needs} {streamed}{files}."
 
 
+def _as_code(spec: Spec) -> str:
+    if not isinstance(spec, dict) or len(repr(spec)) <= _LONGEST_SPEC:
+        return repr(spec)
+    return "{\n" + "".join(f"        {key!r}: {value!r},\n" for key, value in spec.items()) + "    }"
+
+
 def _lines_to_paste(options: Namespace, spec: Spec | None) -> str:
     limits = {0: options.gpu_memory, "cpu": options.host_memory}
     max_memory = {
         key: f"{size // 2**20}MiB" if size % 2**20 == 0 else size for key, size in limits.items() if size is not None
     }
     arguments = [repr(options.model), "dtype=torch.bfloat16"]
-    arguments += [] if spec is None else [f"quantization_config=pipeline_config({spec!r})"]
+    arguments += [] if spec is None else [f"quantization_config=pipeline_config({_as_code(spec)})"]
     arguments += ['device_map="auto"', *([f"max_memory={max_memory}"] if max_memory else [])]
     arguments += [] if options.offload_folder is None else [f"offload_folder={str(options.offload_folder)!r}"]
     ours = "import diffusers_omni_quant" if spec is None else "from diffusers_omni_quant import pipeline_config"
@@ -77,7 +85,7 @@ def _lines_to_paste(options: Namespace, spec: Spec | None) -> str:
 
 def _show_plan(options: Namespace, spec: Spec | None) -> None:
     check_sources(options.model)
-    cpu: Any = None if options.host_memory is None else {"cpu": options.host_memory}
+    cpu: MaxMemory | None = None if options.host_memory is None else {"cpu": options.host_memory}
     limits, machine = (
         each if options.gpu_memory is None else replace(each, gpu=options.gpu_memory)
         for each in (take_limits(cpu), machine_limits(cpu))
