@@ -17,7 +17,7 @@ from torch import nn
 from .. import placement
 from ..common.errors import InputError
 from ..common.private import private
-from ..hosts import patches
+from ..hosts import patches, training
 from ..hosts.deferring import is_deferring
 from ..hosts.models import is_pipeline, models_of, offload_groups
 from ..hosts.wrapping import wrap
@@ -27,7 +27,7 @@ from ..placement import MaxMemory, Placement, Settings
 Target = TypeVar("Target")
 
 _MOVING_METHODS = {"to", "cuda", "cpu", "_apply"}
-_CALLS_AND_LOADERS = ("diffusers.pipelines.", "diffusers.loaders.")
+_CALLS_AND_LOADERS = ("diffusers.pipelines.", "diffusers.loaders.", "accelerate.accelerator")
 
 
 def fit(
@@ -92,8 +92,8 @@ def _destination(function: Callable[[torch.Tensor], torch.Tensor]) -> torch.devi
         return device
 
 
-def _is_made_by_diffusers() -> bool:
-    """Whether a pipeline's call or a loader, and not the user, is moving a model. Only the caller's frame tells."""
+def _is_made_by_a_library() -> bool:
+    """Whether a pipeline's call, a loader or `prepare`, and not the user, is moving a model. Only the frames tell."""
     frame = inspect.currentframe()
     while frame is not None:
         module = frame.f_globals.get("__name__", "")
@@ -107,7 +107,9 @@ def _apply(original: Callable[..., Any], model: nn.Module, function: Any, /, *ar
     """Every move and cast passes here. Only the user's own move takes a model out of its placement."""
     if not placement.is_placed(model):
         return original(model, function, *args, **kwargs)
-    if (device := _destination(function)) is not None and not _is_made_by_diffusers():
+    device = _destination(function)
+    # Training scripts move the pipeline for their validation pictures to the GPU.
+    if device is not None and not (_is_made_by_a_library() or placement.is_trained_on(model, device)):
         with placement.moved_by_user(model, device):
             return original(model, function, *args, **kwargs)
     cast = functools.cache(lambda dtype: function(torch.empty(0, dtype=dtype, device="cpu")).dtype)
@@ -157,6 +159,7 @@ def _with_subclasses(kind: Any) -> Iterator[type]:
 def install() -> None:
     """What only a placed model needs, and so can wait for the first one."""
     patches.install()
+    training.install()
     for owner in (diffusers.ModelMixin, transformers.PreTrainedModel):
         wrap(owner, "device", _device)
         wrap(owner, "_apply", _apply)

@@ -25,6 +25,7 @@ from .loading import Landing
 from .members import check_files, is_placed
 from .roles import is_denoiser
 from .system import total_memory
+from .training import frozen_names, is_trained_on, train
 
 __all__ = [
     "CallTooLargeError",
@@ -46,10 +47,12 @@ __all__ = [
     "device_of",
     "find_card",
     "footprint_of",
+    "frozen_names",
     "host_bytes",
     "is_denoiser",
     "is_movable",
     "is_placed",
+    "is_trained_on",
     "leave_room",
     "limits_for",
     "machine_limits",
@@ -63,6 +66,7 @@ __all__ = [
     "streamed_in",
     "take_limits",
     "total_memory",
+    "train",
     "typical_turns",
     "unplace",
 ]

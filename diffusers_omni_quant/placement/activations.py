@@ -19,6 +19,7 @@ PICTURE_TOKENS, VIDEO_TOKENS, PROMPT_TOKENS, PIXELS = 4608, 33_000, 512, 1024**2
 
 _STREAM_COPIES = 7  # Tensors as wide as the hidden states that a block holds at once.
 _FEATURE_MAPS = 10  # The same for a VAE's finest level.
+_BACKWARD_COPIES = 5  # Of a block's activations: what it saves, their gradients, and float32 adapters' own.
 _SLACK = 1.1  # The allocator's, between its blocks.
 
 
@@ -46,6 +47,7 @@ class Estimate:
             levels = config.get("block_out_channels") or [config.get("base_dim") or 128] * 4
             self.scale = config.get("scale_factor_spatial") or 2 ** (len(levels) - 1)
             self.each, self.typical = _FEATURE_MAPS * min(levels) * itemsize, PIXELS
+            self._of_block, self._state, self._largest_layer = self.each, 0, 0
             return
         layers = [layer for layer in model.modules() if isinstance(layer, nn.Linear)] or [
             nn.Linear(1, 1, device="meta")
@@ -54,13 +56,23 @@ class Estimate:
         widest = max(layer.out_features + layer.in_features // 2 for layer in layers)
         # An encoder keeps the hidden states of all its layers, each of which has about seven linear ones.
         copies = _STREAM_COPIES + (len(layers) // 7 if role is Role.ENCODER else 0)
-        self.each = (widest + copies * width) * itemsize
+        self.each, self._state = (widest + copies * width) * itemsize, width * itemsize
+        self._of_block = (widest + _STREAM_COPIES * width) * itemsize
+        self._largest_layer = max(layer.in_features * layer.out_features for layer in layers) * itemsize
         self.typical = (
             PROMPT_TOKENS if role is Role.ENCODER else VIDEO_TOKENS if _is_for_video(config) else PICTURE_TOKENS
         )
 
     def of(self, count: int) -> int:
         return int((self.fixed + self.each * count) * _SLACK)
+
+    def of_graph(self, count: int, blocks: int, is_checkpointed: bool) -> int:
+        """What a forward pass keeps for the backward one, at the least."""
+        return int(blocks * (self._state if is_checkpointed else self._of_block) * count * _SLACK)
+
+    def of_backward(self, count: int) -> int:
+        """What the backward pass needs besides."""
+        return int((self._largest_layer + _BACKWARD_COPIES * self._of_block * count) * _SLACK)
 
     def count(self, inputs: Sequence[torch.Tensor], method: str) -> int:
         """The tokens or pixels of a call with these tensors."""

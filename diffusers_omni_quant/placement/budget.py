@@ -50,10 +50,17 @@ def by_claim(footprint: Footprint) -> list[Part]:
     return [part for part in footprint.parts if not part.is_block] + [blocks[index] for index in spread]
 
 
+def _needed(footprints: Footprints, name: str) -> list[Part]:
+    """What has to be resident in that model's turn."""
+    rests = (p for member in running_with(footprints, name) for p in footprints[member].parts if p.path == REST)
+    return list(dict.fromkeys([*rests, *(part for each in footprints.values() for part in each.staying)]))
+
+
 def least_room(footprints: Footprints, name: str) -> int:
     """For the weights of that model's turn, with all of them streamed that can be."""
-    parts = [part for member in running_with(footprints, name) for part in footprints[member].parts]
-    return sum(p.size for p in parts if p.path == REST) + max((p.size for p in parts if p.path != REST), default=0)
+    needed = set(_needed(footprints, name))
+    parts = (part for member in running_with(footprints, name) for part in footprints[member].parts)
+    return sum(part.size for part in needed) + max((part.size for part in parts if part not in needed), default=0)
 
 
 def plan_turn(footprints: Footprints, name: str, room: int, goes_first: bool = False) -> TurnPlan:
@@ -63,7 +70,7 @@ def plan_turn(footprints: Footprints, name: str, room: int, goes_first: bool = F
     # Only a denoiser runs often enough to push the others out.
     first = members if goes_first or footprints[name].role is Role.DENOISER else ()
     order = sorted(footprints, key=lambda each: (each not in first, footprints[each].role.value))
-    needed = [part for part in own if part.path == REST]
+    needed = _needed(footprints, name)
     claims = list(dict.fromkeys([*needed, *(part for each in order for part in by_claim(footprints[each]))]))
 
     def within(limit: int) -> frozenset[Part]:
@@ -73,7 +80,7 @@ def plan_turn(footprints: Footprints, name: str, room: int, goes_first: bool = F
     if (resident := within(room)).issuperset(own):
         return TurnPlan(members, resident, 0)
     # Two blocks: one in use and one on its way.
-    wanted = max(part.size * (2 if part.is_block else 1) for part in own if part.path != REST)
+    wanted = max(part.size * (2 if part.is_block else 1) for part in own if part not in needed)
     ring = min(wanted, room - sum(part.size for part in needed))
     return TurnPlan(members, within(room - ring), ring)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -11,7 +11,7 @@ from torch import nn
 
 from . import system
 from .activations import Estimate
-from .parts import REST, Held, Part
+from .parts import REST, TRAINED, Held, Part
 from .roles import Role, role_of
 
 LARGE_LAYER = 32 * 2**20
@@ -24,6 +24,8 @@ class Footprint:
     """`REST` first, then the others in the order in which the model lists them."""
     activations: int
     """What a typical call needs besides the weights."""
+    staying: frozenset[Part] = frozenset()
+    """Those that cannot leave the GPU, even while the model is idle."""
 
 
 def own_tensors(module: nn.Module) -> Iterator[torch.Tensor]:
@@ -45,8 +47,11 @@ def _movers(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
             yield from _movers(child, f"{path}{name}.")
 
 
-def divide(model: nn.Module, role: Role) -> dict[str, Held]:
-    """Each part's tensors with their owners, by its path. A tensor that two parts share belongs to the rest."""
+def divide(model: nn.Module, role: Role, trained: Collection[int] = ()) -> dict[str, Held]:
+    """Each part's tensors with their owners, by its path. A tensor that two parts share belongs to the rest.
+
+    `trained` has the ids of tensors that make a part of their own.
+    """
     movers = {} if role is Role.VAE else dict(_movers(model, ""))
     held = {
         path: {id(tensor): (owner, tensor) for owner in mover.modules() for tensor in own_tensors(owner)}
@@ -62,11 +67,13 @@ def divide(model: nn.Module, role: Role) -> dict[str, Held]:
     counts = Counter(key for tensors in (rest, *held.values()) for key in tensors)
     for tensors in held.values():
         rest |= {key: tensors.pop(key) for key in list(tensors) if counts[key] > 1}
+    held[TRAINED] = {key: each.pop(key) for each in (rest, *held.values()) for key in list(each) if key in trained}
     return {REST: list(rest.values())} | {path: list(tensors.values()) for path, tensors in held.items() if tensors}
 
 
 def part_of(model: nn.Module, path: str, held: Held) -> Part:
-    return Part(path, held, path != REST and isinstance(model.get_submodule(path.rpartition(".")[0]), nn.ModuleList))
+    parent = None if path in (REST, TRAINED) else model.get_submodule(path.rpartition(".")[0])
+    return Part(path, held, isinstance(parent, nn.ModuleList))
 
 
 def footprint_of(name: str, model: nn.Module, will_be_mapped: bool = False) -> Footprint:

@@ -13,11 +13,11 @@ from torch import nn
 
 from ..common.private import private
 from ..layers.backlink import Backlink
-from . import calls
+from . import calls, gradients, saved
 from .members import Member, member_of
 from .parts import REST
 from .roles import Role
-from .turn import Turn
+from .turn import Pass, Turn
 
 # `nn.Module` calls this in place of its hooks and forward if it is set.
 _CALL = "_compiled_call_impl"
@@ -58,8 +58,8 @@ class _Hook:
                 return self._call(compiler, args, kwargs)
             if turn := self.member.scheduler.running_turn(self.member):
                 return self._in_turn(turn, compiler, args, kwargs)
-            if self.member.graphs and self.owner.module is not self.member.model and _is_in_backward():
-                return self._call(compiler, args, kwargs)  # Gradient checkpointing runs it again.
+            if self.member.graphs and self.owner.module is not self.member.model and gradients.is_in_backward():
+                return self._again(compiler, args, kwargs)
             call = functools.partial(self._starting, compiler=compiler, args=args, kwargs=kwargs)
             return calls.run(self.member, self.method, call, (args, kwargs))
         finally:
@@ -74,7 +74,22 @@ class _Hook:
     def _in_turn(self, turn: Turn, compiler: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.path is None:
             return self._call(compiler, args, kwargs)
-        return turn.use((id(self.member), self.path), functools.partial(self._call, compiler, args, kwargs))
+        is_saved = turn.current_pass is Pass.FORWARD and id(self.member) in turn.streaming
+        call = self._saving if is_saved and self.path in self.member.parts else self._call
+        return turn.use((id(self.member), self.path), functools.partial(call, compiler, args, kwargs))
+
+    def _saving(self, compiler: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        assert self.path is not None
+        with saved.weights_by_reference(self.member, self.member.parts[self.path]):
+            return self._call(compiler, args, kwargs)
+
+    def _again(self, compiler: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Gradient checkpointing runs it during the backward pass."""
+        if self.path is None or not any(graph.is_streamed for graph in self.member.graphs):
+            return self._call(compiler, args, kwargs)
+        with self.member.scheduler.backward_turn(self.member) as turn:
+            turn.hold((id(self.member), self.path))
+            return self._call(compiler, args, kwargs)
 
     def _starting(self, turn: Turn, compiler: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A graph of the whole model calls no hooks, so its weights have to be there before it starts."""
@@ -108,11 +123,6 @@ class _MethodHook(_Hook):
             return self.inner(*args, **kwargs)
         module = self.owner.module
         return getattr(type(module), self.method)(module, *args, **kwargs)
-
-
-def _is_in_backward() -> bool:
-    task = private(torch._C, "_current_graph_task_id", "gradient checkpointing in placed models")
-    return task is not None and task() != -1
 
 
 def _has_compiled_forward(module: nn.Module) -> bool:

@@ -25,7 +25,7 @@ from .footprint import Footprint, footprint_of
 from .leaving import dismiss, unplace
 from .limits import Limits, MaxMemory, Settings, parse_limits, take_limits, tensors_of
 from .members import ATTRIBUTE, Member, is_plain, member_of
-from .parts import Part
+from .parts import TRAINED, Part
 from .scheduler import scheduler_of
 
 Models = Mapping[str, nn.Module]
@@ -163,11 +163,12 @@ def _footprint(name: str, model: nn.Module) -> Footprint:
         return footprint_of(name, model)
     with member.scheduler.lock:
         member.scheduler.end_turn()
+        member.forget_finished_training()
         member.refresh()
     mappings = system.Mappings()
     for part in member.parts.values():
         part.find_files(mappings)
-    return member.footprint
+    return replace(member.footprint, staying=frozenset(part for part in member.staying if part.path == TRAINED))
 
 
 def check(models: Models, settings: Settings, becoming: Becoming | None = None) -> Placement | None:

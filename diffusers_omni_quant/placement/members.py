@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,16 +13,17 @@ from torch import nn
 from ..layers.backlink import Backlink
 from .activations import Estimate
 from .footprint import Footprint, divide, part_of
-from .parts import REST, Held, Part
+from .parts import REST, TRAINED, Held, Part
 from .roles import role_of
 from .system import Mappings
-from .turn import Order
+from .turn import Order, Pass
 
 if TYPE_CHECKING:
     from .joining import Placement
     from .scheduler import Scheduler
 
 ATTRIBUTE = "_omni_quant_placement"
+TRAINING_COPIES = 4  # A weight, its gradient, and the two moments of Adam.
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
@@ -40,8 +42,13 @@ def _tensor_ids(model: nn.Module) -> list[int]:
     return ids
 
 
+@dataclass(eq=False)
 class Graph:
     """Lives as long as the autograd graph of one call."""
+
+    is_streamed: bool
+    """It finds blocks wherever they are. Any other graph has their addresses."""
+    is_wanted: bool
 
 
 class Member:
@@ -56,7 +63,11 @@ class Member:
         self.tensor_ids: set[int] = set()
         self.estimate = Estimate(model, self.role)
         self.graphs: weakref.WeakSet[Graph] = weakref.WeakSet()
-        self.order: Order = {}
+        self.trained: set[int] = set()
+        """The ids of the tensors in the part `TRAINED`."""
+        self.trainers: weakref.WeakSet[object] = weakref.WeakSet()
+        self.orders: dict[Pass, Order] = {kind: {} for kind in Pass}
+        self.backward_reserve = 0
         self.reserves: dict[tuple[Any, ...], int] = {}
         """For the kinds of calls whose estimate fell short."""
         self.streamed: int | None = None
@@ -78,7 +89,31 @@ class Member:
 
     @property
     def footprint(self) -> Footprint:
-        return Footprint(self.role, tuple(self.parts.values()), self.estimate.of(self.estimate.typical))
+        return Footprint(self.role, tuple(self.parts.values()), self.estimate.of(self.estimate.typical), self.staying)
+
+    @property
+    def staying(self) -> frozenset[Part]:
+        """The parts that are trained, and those that a backward pass to come cannot fetch again."""
+        if any(not graph.is_streamed for graph in self.graphs):
+            return frozenset(self.resident_parts)
+        paths = (TRAINED, REST) if self.graphs else (TRAINED,)
+        return frozenset(self.parts[path] for path in paths if path in self.parts)
+
+    @property
+    def training_bytes(self) -> int:
+        """What gradients and an optimizer's state are expected to take."""
+        return (TRAINING_COPIES - 1) * self.parts[TRAINED].size if TRAINED in self.parts else 0
+
+    @property
+    def largest_block(self) -> int:
+        return max((part.size for part in self.parts.values() if part.is_block), default=0)
+
+    @property
+    def streamable_bytes(self) -> int:
+        """What streaming can save: all that may leave the GPU, less the largest part, which passes through it."""
+        staying = self.staying
+        sizes = [part.size for part in self.parts.values() if part.path != REST and part not in staying]
+        return sum(sizes) - max(sizes, default=0)
 
     @property
     def resident_parts(self) -> list[Part]:
@@ -107,17 +142,27 @@ class Member:
             return False
         structure, parts = _tensor_ids(model), self.parts.values()
         if structure == self._structure and not any(part.was_replaced() for part in parts):
-            return any([part.notice_writes() for part in parts])  # noqa: C419
+            return any([part.notice_writes() and not part.is_resident for part in parts])  # noqa: C419
         # A tensor on the meta device, or of a subclass, has been taken over by another library.
         divided = {
             path: [(owner, tensor) for owner, tensor in held if is_plain(tensor) and not tensor.is_meta]
-            for path, held in divide(model, self.role).items()
+            for path, held in divide(model, self.role, self.trained).items()
         }
         mappings = Mappings()
         self.parts = {path: self.adopt(path, held, mappings) for path, held in divided.items() if held or path == REST}
         self.tensor_ids = {id(tensor) for part in self.parts.values() for tensor in part.tensors}
+        self.trained &= self.tensor_ids
         self.estimate, self.hooked, self._structure = Estimate(model, self.role), [], structure
         return True
+
+    def mark_trained(self, tensors: Iterable[torch.Tensor]) -> None:
+        self.trained, self._structure = self.trained | set(map(id, tensors)), []
+        self.refresh()
+
+    def forget_finished_training(self) -> None:
+        tensors = self.parts[TRAINED].tensors if TRAINED in self.parts else ()
+        if tensors and not self.trainers and all(tensor.grad is None for tensor in tensors):
+            self.trained, self._structure = set(), []
 
     def let_go(self) -> None:
         """Until the next `refresh`, nothing here keeps a weight or a copy of it alive."""

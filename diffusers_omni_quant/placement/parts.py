@@ -19,9 +19,10 @@ from .system import Mappings
 Held = Sequence[tuple[nn.Module, torch.Tensor]]  # Tensors with their owners.
 
 REST = ""  # The path of the part that holds whatever is in no other.
+TRAINED = "<trained>"  # That of the weights that an optimizer updates, wherever in the model they are.
 
 
-def _version(tensor: torch.Tensor) -> int:
+def version_of(tensor: torch.Tensor) -> int:
     try:
         return tensor._version
     except RuntimeError:  # It was made in inference mode.
@@ -83,7 +84,7 @@ class Part:
         return [(tensor.data_ptr(), tensor.dtype, tensor.shape) for tensor in self.tensors]
 
     def _note_state(self) -> None:
-        self._places, self._versions = self._current_places(), list(map(_version, self.tensors))
+        self._places, self._versions = self._current_places(), list(map(version_of, self.tensors))
 
     def was_replaced(self) -> bool:
         """Whether someone else has pointed a tensor elsewhere, as a cast does."""
@@ -91,7 +92,7 @@ class Part:
 
     def notice_writes(self) -> bool:
         """Whether torch has counted a write since this was last asked."""
-        before, self._versions = self._versions, list(map(_version, self.tensors))
+        before, self._versions = self._versions, list(map(version_of, self.tensors))
         if before != self._versions:
             self._checksum = None
         return before != self._versions

@@ -16,9 +16,9 @@ from . import moving, system
 from .budget import TurnPlan, by_claim, leaders, least_room, plan_turn, running_with
 from .card import Card
 from .members import Member, bytes_on_gpu
-from .parts import REST, Part
+from .parts import REST, TRAINED, Part
 from .roles import Role
-from .turn import Turn
+from .turn import Pass, Turn
 
 if TYPE_CHECKING:
     from .joining import Placement
@@ -82,6 +82,8 @@ class Scheduler:
 
     def end_turn(self) -> None:
         """Frees the ring. The next call plans anew."""
+        if self._turn is not None and self._turn not in self._running:
+            self._turn.take_back()  # After a backward pass that failed.
         self._turn = None
 
     def running_turn(self, member: Member | None = None) -> Turn | None:
@@ -117,9 +119,9 @@ class Scheduler:
         return self._terms.leader if self._terms and self._terms.leader in denoisers else denoisers[0]
 
     def _unmovable(self) -> list[Member]:
-        """A call in progress needs its weights, and so does a backward pass to come."""
+        """A call in progress needs its weights."""
         running = {each for turn in self._running for each in turn.members}
-        return [member for member in self._members if member.graphs or id(member) in running]
+        return [member for member in self._members if id(member) in running]
 
     def _rings_in_use(self) -> int:
         return sum(turn.ring.size for turn in self._running if turn.ring is not None)
@@ -127,9 +129,20 @@ class Scheduler:
     def _allowed(self, placement: Placement, others: int, running: Collection[Member]) -> int:
         """What the placement may take now, less its members that cannot make way."""
         fixed, own = [each for each in self._unmovable() if each not in running], set(placement.members.values())
-        room = self._capacity - others - self._rings_in_use()
+        idle = (each for each in self._members if each not in own and each not in fixed)
+        room = self._capacity - others - self._rings_in_use() - sum(p.size for each in idle for p in each.staying)
         ceiling = placement.ceiling + min(placement.headroom, self._kept)
         return min(ceiling - bytes_on_gpu(own.intersection(fixed)), room - bytes_on_gpu(fixed))
+
+    def _set_aside(self, placement: Placement) -> int:
+        """What its calls have kept. An optimizer makes its state between calls, so that counts from the start."""
+        return max(self._kept, sum(member.training_bytes for member in placement.members.values()))
+
+    def spare_for(self, member: Member) -> int:
+        """What is left of its limit, and of the card, as its last call has left them."""
+        placement, ring = self.placement_for(member), None if self._turn is None else self._turn.ring
+        taken = bytes_on_gpu(placement.members.values()) + self._kept + (ring.size if ring else 0)
+        return min(placement.ceiling + placement.headroom - taken, self._capacity - self.card.allocated())
 
     def room_of(self, member: Member) -> tuple[int, int]:
         """The GPU memory that a call of it may take, and how much of that its streamed weights leave to activations."""
@@ -137,7 +150,7 @@ class Scheduler:
         footprints, leader = placement.footprints(), self._leader_for(placement, member)
         running = [placement.members[name] for name in running_with(footprints, leader)]
         allowed = self._allowed(placement, self._others(), running)
-        return allowed, allowed - self._kept - least_room(footprints, leader)
+        return allowed, allowed - self._set_aside(placement) - least_room(footprints, leader)
 
     @contextlib.contextmanager
     def turn_of(self, member: Member, reserve: int, goes_first: bool = False) -> Iterator[Turn]:
@@ -149,7 +162,8 @@ class Scheduler:
             with self._capped(placement, others):
                 self._thread = threading.get_ident()
                 self._running.append(turn)
-                member.parts[REST].await_arrival(self.card)
+                for path in member.parts.keys() & {REST, TRAINED}:  # No hook stands for these.
+                    member.parts[path].await_arrival(self.card)
                 yield turn
             turn.await_arrivals()
         except BaseException:
@@ -169,6 +183,28 @@ class Scheduler:
             self._unplaced = self.unplaced_bytes()
             self._kept = max(self._unplaced - others, 0)
 
+    @contextlib.contextmanager
+    def backward_turn(self, member: Member) -> Iterator[Turn]:
+        """The turn of its forward pass, or a new one if other calls have come between."""
+        if any(id(member) in turn.members for turn in self._running) or member not in self._members:
+            raise RuntimeError(f"The backward pass cannot stream {member.name}, which is running or has been moved.")
+        with self.lock:
+            turn, terms = self._turn, self._terms
+            if not (turn and terms and id(member) in turn.members and member.backward_reserve <= terms.reserve):
+                self.end_turn()
+                with torch.no_grad():
+                    placement, reserve = self.placement_for(member), member.backward_reserve
+                    turn = self._take_turn(placement, member, reserve, True, self._others())
+                turn.await_arrivals()
+            turn.expect(Pass.BACKWARD)
+            yield turn
+
+    def expect(self, member: Member, kind: Pass) -> None:
+        """Between calls, fetch ahead for that pass if the turn is still the member's."""
+        with self.lock:
+            if self._turn is not None and id(member) in self._turn.members and not self._running:
+                self._turn.expect(kind)
+
     def _capped(self, placement: Placement, others: int) -> contextlib.AbstractContextManager[None]:
         idle = bytes_on_gpu(self._members) - bytes_on_gpu(placement.members.values())
         idle += self._rings_in_use()
@@ -176,6 +212,8 @@ class Scheduler:
 
     def _take_turn(self, placement: Placement, member: Member, reserve: int, goes_first: bool, others: int) -> Turn:
         leader, turn, terms = self._leader_for(placement, member), self._turn, self._terms
+        if turn is not None and turn not in self._running:
+            turn.take_back()
         if system.has_windows_driver():
             self._capacity = self.card.capacity()
         if turn is not None and terms is not None and (terms.placement, terms.leader) == (placement, leader):
@@ -199,14 +237,14 @@ class Scheduler:
         running = [placement.members[name] for name in running_with(footprints, terms.leader)]
         fixed = [each for each in self._unmovable() if each not in running]
         movable = {name: each for name, each in placement.members.items() if each not in fixed}
-        room = self._allowed(placement, others, running) - self._kept - terms.reserve
+        room = self._allowed(placement, others, running) - self._set_aside(placement) - terms.reserve
         plan = plan_turn({name: footprints[name] for name in movable}, terms.leader, room, terms.goes_first)
         leaving = [(each, p) for each in movable.values() for p in each.resident_parts if p not in plan.resident]
         arriving = (p for each in running for p in each.parts.values() if p in plan.resident and not p.is_resident)
         wanted = plan.ring + sum(part.size for part in arriving) - sum(part.size for _, part in leaving)
         # A reserve may be more than there is, and a pipeline never needs more than its limit.
         wanted += min(terms.reserve, max(room + terms.reserve - least_room(footprints, terms.leader), 0))
-        wanted += max(placement.headroom - self._kept, 0)
+        wanted += max(placement.headroom - self._kept, 0) + self._set_aside(placement) - self._kept
         free = self._capacity - others - self._kept - self._rings_in_use() - bytes_on_gpu(self._members)
         return plan, running, leaving + self._making_way(wanted - free, [*fixed, *movable.values()])
 
@@ -214,8 +252,9 @@ class Scheduler:
         """That many bytes of resident parts, from the members that have been idle longest."""
         chosen = []
         for member in (each for each in self.members if each not in spared):
-            for part in reversed(by_claim(member.footprint)) if size > 0 else ():
-                if size > 0 and part.is_resident:
+            footprint = member.footprint
+            for part in reversed(by_claim(footprint)) if size > 0 else ():
+                if size > 0 and part.is_resident and part not in footprint.staying:
                     chosen.append((member, part))
                     size -= part.size
         return chosen
@@ -241,7 +280,7 @@ class Scheduler:
         with self._capped(terms.placement, others):
             for part in arriving:
                 part.arrive(self.card)
-            return Turn(parts, plan.ring, running[0].order, running[0].role is Role.DENOISER, self.card)
+            return Turn(parts, plan.ring, running[0].orders, running[0].role is Role.DENOISER, self.card)
 
     def evict(self, parts: Sequence[tuple[Member, Part]], limit: int) -> None:
         self.carry_out(moving.ways_out(parts), limit)
@@ -249,7 +288,11 @@ class Scheduler:
     def carry_out(self, departures: Sequence[moving.Move], limit: int) -> None:
         if departures:
             self.end_turn()
-            moving.evict(departures, self.card, lambda: [p for m in self.members for p in m.resident_parts], limit)
+            moving.evict(departures, self.card, self._repackable, limit)
+
+    def _repackable(self) -> list[Part]:
+        """A trained weight that has been on the CPU has lost the hooks of data-parallel training."""
+        return [part for member in self.members for part in member.resident_parts if part.path != TRAINED]
 
     def make_room(self, size: float, spared: Collection[Member] = (), within: Placement | None = None) -> None:
         """Between calls, free that much of the card, and of a placement's limit, as far as evicting members can."""
