@@ -246,7 +246,7 @@ class Scheduler:
         wanted += min(terms.reserve, max(room + terms.reserve - least_room(footprints, terms.leader), 0))
         wanted += max(placement.headroom - self._kept, 0) + self._set_aside(placement) - self._kept
         free = self._capacity - others - self._kept - self._rings_in_use() - bytes_on_gpu(self._members)
-        return plan, running, leaving + self._making_way(wanted - free, [*fixed, *movable.values()])
+        return plan, running, leaving + self._making_way(_padded(wanted) - free, [*fixed, *movable.values()])
 
     def _making_way(self, size: float, spared: Collection[Member]) -> list[tuple[Member, Part]]:
         """That many bytes of resident parts, from the members that have been idle longest."""
@@ -302,7 +302,14 @@ class Scheduler:
                 own = list(within.members.values())
                 outside = [each for each in self._members if each not in own]
                 self.vacate(bytes_on_gpu(own) + size - within.ceiling, [*spared, *outside])
-            self.vacate(self.card.allocated() + size - self.card.capacity(), spared)
+            self.vacate(self.card.allocated() + _padded(size) - self.card.capacity(), spared)
+            # Weights that stay keep the segments that they shared with those that left.
+            while self._shortfall(size) > 0 and self._making_way(1, [*spared, *self._unmovable()]):
+                self.card.release_cache()
+                self.vacate(self._shortfall(size), spared)
+
+    def _shortfall(self, size: float) -> float:
+        return self.card.allocated() + self.card.fragmented() + _padded(size) - self.card.capacity()
 
     def vacate(self, size: float, spared: Collection[Member]) -> None:
         if size > 0:
@@ -310,6 +317,11 @@ class Scheduler:
             _refresh(each for each in self.members if each not in spared)
             self.evict(self._making_way(size, spared), self.card.capacity())
             self.card.release_cache()
+
+
+def _padded(size: float) -> float:
+    """What the allocator may take for weights of that size, with the gaps at the ends of its segments."""
+    return size + max(size, 0) / 8
 
 
 def _refresh(members: Iterable[Member]) -> bool:

@@ -3,6 +3,7 @@ import copy
 import functools
 
 import diffusers
+import peft
 import torch
 
 from diffusers_omni_quant import miniature, pipeline_config, report
@@ -29,6 +30,14 @@ def _loaded(spec, folder, **options):
     quantization = {"quantization_config": pipeline_config(spec)} if spec else {}
     options.setdefault("dtype", torch.float32)
     return diffusers.DiffusionPipeline.from_pretrained(folder, **quantization, **options)
+
+
+def adapted(model, rank=2):
+    torch.manual_seed(0)
+    model.requires_grad_(False).train()
+    targets = ["to_q", "to_v", "to_qkv_mlp_proj"]
+    model.add_adapter(peft.LoraConfig(r=rank, lora_alpha=rank, target_modules=targets, init_lora_weights=False))
+    return model
 
 
 def tight(pipeline):

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from diffusers_omni_quant import fit
-from tests.compatibility.subjects import draw
 from tests.support.models import build, run
 
 from .support import assert_same, load, streamed, tight

@@ -2,7 +2,6 @@
 
 import copy
 
-import peft
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
@@ -12,7 +11,7 @@ from diffusers_omni_quant.placement import streamed_bytes
 from tests.compatibility.subjects import draw
 from tests.support.models import build, inputs, main_output
 
-from .support import load, streamed, tight
+from .support import adapted, load, streamed, tight
 from .test_changes import sdxl
 
 pytestmark = pytest.mark.filterwarnings("ignore:vae does not fit")
@@ -23,13 +22,6 @@ def _same_bits():
     """Some of the GPU's attention kernels add their gradients in any order."""
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
         yield
-
-
-def adapted(model, targets=("to_q", "to_v", "to_qkv_mlp_proj")):
-    torch.manual_seed(0)
-    model.requires_grad_(False).train()
-    model.add_adapter(peft.LoraConfig(r=2, target_modules=list(targets), init_lora_weights=False))
-    return model
 
 
 def pair(device, name="flux2", spec=None, room=2, **changes):
@@ -174,9 +166,9 @@ def test_an_interrupted_backward_pass_leaves_the_model_usable(device):
         raise KeyboardInterrupt
 
     resident, model = pair(device)
-    with model.transformer_blocks[1].attn.to_q.lora_A.default.weight.register_hook(interrupt):
-        with pytest.raises(KeyboardInterrupt):
-            loss_of(model, device).backward()
+    weight = model.transformer_blocks[1].attn.to_q.lora_A.default.weight
+    with weight.register_hook(interrupt), pytest.raises(KeyboardInterrupt):
+        loss_of(model, device).backward()
     for each in (resident, model):
         each.zero_grad()
         loss_of(each, device).backward()
