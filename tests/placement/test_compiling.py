@@ -34,7 +34,7 @@ def test_a_compiled_decode_still_gets_its_turn(card, device):
     torch.compiler.reset()
     resident, pipeline = load().to(device), load()
     fit(pipeline, tight(pipeline))
-    pipeline.vae.decode = torch.compile(pipeline.vae.decode, backend="eager", fullgraph=True)
-    card.peak = 0
+    for each in (resident, pipeline):
+        each.vae.decode = torch.compile(each.vae.decode, backend="eager", fullgraph=True)
     assert_same(resident, pipeline, height=16, width=16)
     assert streamed(pipeline) and all(map(card.holds, pipeline.vae.parameters()))
