@@ -131,7 +131,9 @@ class _Call:
         """Asking for the next one tells that the last fell short."""
         key, known = (self.method, self.count, way, self._is_training(way)), self.member.reserves
         reserve = known.get(key) or self._estimate(way)
-        if not is_last and reserve > (1 if way.stays_whole else GROWTH) * self._limits(way)[1]:
+        # Gradients that are wanted are not given up on an estimate.
+        is_tried = is_last or (self._is_training(way) and not way.stays_whole and key not in known)
+        if not is_tried and reserve > (1 if way.stays_whole else GROWTH) * self._limits(way)[1]:
             return
         while True:
             yield reserve

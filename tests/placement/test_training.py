@@ -11,7 +11,7 @@ import torch
 from accelerate.state import AcceleratorState
 from peft.utils import get_peft_model_state_dict
 
-from diffusers_omni_quant import fit
+from diffusers_omni_quant import fit, report
 from diffusers_omni_quant.placement import streamed_bytes
 from tests.compatibility.subjects import draw
 from tests.support import simulated_gpu
@@ -100,17 +100,16 @@ def test_a_pipeline_that_is_made_for_validation_leaves_the_transformer_streamed(
 
 
 def test_an_adapter_and_its_optimizer_count_against_the_limit(card, device):
-    limit = limits()[0] * 3 // 2
-    model = adapted(fit(load().transformer, {0: limit}), rank=48)
-    with torch.no_grad():
-        loss_on(model, 0, device)
-    before, size = card.allocated(), sum(each.nbytes for each in adapter_of(model))
-    optimizer = torch.optim.AdamW(model.parameters())
-    with torch.no_grad():
-        loss_on(model, 0, device)
+    model = adapted(load(None).transformer, rank=32)
+    limit, size = report(model).to_dict()["bytes"], sum(each.nbytes for each in adapter_of(model))
+    optimizer, found = None, []
+    for _ in range(2):
+        with torch.no_grad():
+            loss_on(fit(model, {0: limit}), 0, device)
+        found.append(card.allocated())
+        optimizer = optimizer or torch.optim.AdamW(model.parameters())
     assert all(card.holds(each) for each in model.parameters() if each.requires_grad)
-    assert card.allocated() + 3 * size <= limit < before + 3 * size
-    del optimizer
+    assert found[1] + 3 * size <= limit and found[1] < found[0]
 
 
 def test_an_optimizer_that_is_older_than_the_placement_resumes(card, device):
