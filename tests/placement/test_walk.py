@@ -5,12 +5,13 @@ import gc
 
 import diffusers
 import pytest
+import torch
 from hypothesis.stateful import invariant
 
 from diffusers_omni_quant import fit, report
 from diffusers_omni_quant.hosts.models import models_of
 from diffusers_omni_quant.placement import is_placed
-from tests.support.models import relative_error
+from tests.support.models import inputs, relative_error
 from tests.support.pipelines import picture
 from tests.support.walk import EITHER, TOLERANCE, Walk, attempt, run_walk, step
 
@@ -73,6 +74,21 @@ class PlacedWalk(Walk):
     @step(lambda self: self.offload is None, name=["transformer", "text_encoder_2", "vae"], room=[1, None])
     def fit_one_model(self, name, room):
         fit(getattr(self.pipe, name), self.limits(room))
+
+    @step(lambda self: self.offload is None and not self.twin.transformer.is_cache_enabled, weight=4)
+    def differentiate(self, fault):
+        def gradients(model):
+            for name, parameter in model.named_parameters():
+                parameter.requires_grad &= "lora" in name
+            call = inputs("flux1", self.device, batch=1, side=2)
+            sources = [call["hidden_states"].requires_grad_(), *filter(lambda p: p.requires_grad, model.parameters())]
+            found = torch.autograd.grad(model(**call)[0].square().sum(), sources, materialize_grads=True)
+            return torch.cat([each.flatten() for each in found])
+
+        if fault:
+            attempt(fault, lambda: gradients(self.pipe.transformer))
+        with self.weights_checked(self.pipe):
+            assert relative_error(gradients(self.pipe.transformer), gradients(self.twin.transformer)) < TOLERANCE
 
     @step()
     def be_refused(self):
