@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
@@ -52,8 +53,11 @@ def hold_for_backward(member: Member, result: Any, graph: Graph) -> None:
     """Until the backward pass is over or the result is gone. A training loop keeps its last loss, and so the graph."""
     engine = private(torch.autograd.Variable, "_execution_engine", _RELEASING)
     is_retained = private("torch._C._autograd", "_get_current_graph_task_keep_graph", _RELEASING) or (lambda: True)
+    reference = weakref.ref(member)
 
     def finish(releases: bool) -> None:
+        if (member := reference()) is None:
+            return
         if graph.is_streamed:
             member.scheduler.expect(member, Pass.FORWARD)
         if releases:

@@ -17,7 +17,7 @@ from .parts import TRAINED
 from .scheduler import all_members
 
 
-def _keep(member: Member, parameters: list[torch.Tensor]) -> None:
+def _keep(member: Member, parameters: Iterable[torch.Tensor]) -> None:
     scheduler = member.scheduler
     scheduler.end_turn()
     with uninterrupted():

@@ -1,7 +1,9 @@
 """A streamed model has the gradients of the resident one."""
 
 import copy
+import gc
 
+import diffusers
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
@@ -173,6 +175,49 @@ def test_an_interrupted_backward_pass_leaves_the_model_usable(device):
         each.zero_grad()
         loss_of(each, device).backward()
     assert_same_gradients(resident, model)
+
+
+def test_a_loss_that_is_kept_does_not_keep_a_deleted_model(card, device):
+    _, model = pair(device)
+    (loss := loss_of(model, device)).backward()
+    adapter = sum(each.nbytes for each in gradients(model).values())
+    del model
+    gc.collect()
+    assert loss.grad_fn and card.allocated() <= adapter and not card.pinned
+
+
+def test_one_checkpoint_may_span_several_parts(device):
+    class Stack(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = torch.nn.ModuleList(torch.nn.Linear(64, 64) for _ in range(8))
+
+        def forward(self, x):
+            return checkpoint(torch.nn.Sequential(*self.layers), x, use_reentrant=False)
+
+    model, x = Stack().requires_grad_(False), torch.randn(1, 2, 64, device=device, requires_grad=True)
+    expected = torch.autograd.grad(copy.deepcopy(model).to(device)(x).sum(), x)
+    assert torch.equal(*torch.autograd.grad(fit(model, {0: 50_000})(x).sum(), x), *expected) and streamed_bytes(model)
+
+
+def test_a_controlnet_is_trained_through_a_streamed_transformer(device):
+    def gradients_with(place):
+        transformer = build("flux1", num_layers=3).requires_grad_(False)
+        sizes = {key: transformer.config[key] for key in ("num_attention_heads", "joint_attention_dim")}
+        control = diffusers.FluxControlNetModel(num_layers=1, num_single_layers=0, pooled_projection_dim=32, **sizes)
+        models = dict.fromkeys(("scheduler", "vae", "text_encoder", "tokenizer", "text_encoder_2", "tokenizer_2"))
+        place(diffusers.FluxControlNetPipeline(transformer=transformer, controlnet=control, **models))
+        optimizer, call = torch.optim.SGD(control.parameters(), 0.1), inputs("flux1", device, side=2)
+        for _ in range(2):
+            samples = control(controlnet_cond=call["hidden_states"], **call | {"guidance": None})[0]
+            transformer(controlnet_block_samples=samples, **call)[0].square().mean().backward()
+            optimizer.step()
+        return {name: each for name, each in gradients(control).items() if each is not None}, transformer
+
+    expected, _ = gradients_with(lambda pipeline: pipeline.to(device))
+    actual, transformer = gradients_with(lambda pipeline: fit(pipeline, {0: 64 * 2**20}))
+    torch.testing.assert_close(actual, expected)
+    assert streamed_bytes(transformer)
 
 
 def test_a_weight_that_changes_between_the_two_passes_is_noticed(device):
