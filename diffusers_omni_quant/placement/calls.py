@@ -39,7 +39,9 @@ def _can_add_checkpointing(model: Any, keywords: Mapping[str, Any]) -> bool:
     """diffusers applies a call's LoRA scale only until the call returns, so a block would run again without it."""
     is_scaled = any(isinstance(each, Mapping) and each.get("scale", 1) != 1 for each in keywords.values())
     is_supported = getattr(model, "_supports_gradient_checkpointing", False)
-    return is_supported and not is_scaled and not model.is_gradient_checkpointing
+    return is_supported and not (
+        is_scaled or model.is_gradient_checkpointing or getattr(model, "is_cache_enabled", False)
+    )
 
 
 @contextlib.contextmanager
@@ -48,7 +50,11 @@ def _switched_on(member: Member, way: _Way) -> Iterator[None]:
         for switch in way.switches:
             undo.callback(setattr, member.model, switch, False)
             setattr(member.model, switch, True)
-        if way.adds_checkpointing:
+        if way.adds_checkpointing and hasattr(member.model, "gradient_checkpointing"):
+            # The model's own switch may change the result: Chroma's leaves out the mask.
+            undo.callback(setattr, member, "checkpoints_blocks", False)
+            member.checkpoints_blocks = True
+        elif way.adds_checkpointing:  # A UNet's or a VAE's parts are too large, and have switches inside.
             undo.callback(member.model.disable_gradient_checkpointing)
             member.model.enable_gradient_checkpointing()
         yield

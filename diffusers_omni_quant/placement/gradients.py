@@ -64,6 +64,8 @@ def hold_for_backward(member: Member, result: Any, graph: Graph) -> None:
             member.graphs.discard(graph)
 
     def start(gradients: Any) -> None:
+        if graph.is_streamed and torch.is_grad_enabled():  # The backward pass would save addresses in the ring.
+            raise RuntimeError("A streamed model has no second derivative, so create_graph=True needs a larger limit.")
         releases = not is_retained()
         if engine is not None:
             engine.queue_callback(lambda: finish(releases))

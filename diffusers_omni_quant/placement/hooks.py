@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
-from ..common.private import private
+from ..common.private import private, tree_flatten, tree_unflatten
 from ..layers.backlink import Backlink
 from . import calls, gradients, saved
 from .members import Member, member_of
@@ -74,6 +75,19 @@ class _Hook:
     def _in_turn(self, turn: Turn, compiler: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.path is None:
             return self._call(compiler, args, kwargs)
+        part = self.member.parts.get(self.path)
+        if not (self.member.checkpoints_blocks and part is not None and part.is_block and torch.is_grad_enabled()):
+            return self._use(turn, compiler, args, kwargs)
+        leaves, structure = tree_flatten((args, kwargs))
+
+        def block(*leaves: Any) -> Any:
+            turn, arguments = self.member.scheduler.running_turn(self.member), tree_unflatten(leaves, structure)
+            return self._again(compiler, *arguments) if turn is None else self._use(turn, compiler, *arguments)
+
+        return checkpoint(block, *leaves, use_reentrant=False)
+
+    def _use(self, turn: Turn, compiler: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        assert self.path is not None
         is_saved = turn.current_pass is Pass.FORWARD and id(self.member) in turn.streaming
         call = self._saving if is_saved and self.path in self.member.parts else self._call
         return turn.use((id(self.member), self.path), functools.partial(call, compiler, args, kwargs))

@@ -68,6 +68,7 @@ class Member:
         self.trainers: weakref.WeakSet[object] = weakref.WeakSet()
         self.orders: dict[Pass, Order] = {kind: {} for kind in Pass}
         self.backward_reserve = 0
+        self.checkpoints_blocks = False
         self.reserves: dict[tuple[Any, ...], int] = {}
         """For the kinds of calls whose estimate fell short."""
         self.streamed: int | None = None

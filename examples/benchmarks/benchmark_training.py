@@ -2,9 +2,10 @@
 
     python examples/benchmarks/benchmark_training.py klein-4b bf16 nf4 int8 fp8 Q4_K
 
-A variant is bf16, nf4 (bitsandbytes), int8, fp8 or a GGUF type, with any of +unfused and +profile. Every linear layer
-of every block has a float32 adapter of rank 16. An iteration is one 1024x1024 picture under autocast, with gradient
-checkpointing and a step of fused AdamW. Speeds are relative to the first variant.
+A variant is bf16, nf4 (bitsandbytes), int8, fp8 or a GGUF type, with any of +unfused, +profile and +cap12 (streamed
+under a hard cap of 12 GiB). Every linear layer of every block has a float32 adapter of rank 16. An iteration is one
+1024x1024 picture under autocast, with gradient checkpointing and a step of fused AdamW.
+Speeds are relative to the first variant.
 """
 
 import argparse
@@ -19,12 +20,12 @@ from typing import Any
 import diffusers
 import random_models
 import torch
-from benchmark import inputs, is_block_linear, print_paths
+from benchmark import cap_memory, inputs, is_block_linear, print_paths
 from diffusers.training_utils import cast_training_params
 from peft import LoraConfig
 from random_models import DEVICE
 
-from diffusers_omni_quant import FP8Config, GGUFConfig, INT8Config, ggml, quantize
+from diffusers_omni_quant import FP8Config, GGUFConfig, INT8Config, fit, ggml, quantize
 
 RANK = 16
 
@@ -95,11 +96,16 @@ def main(arguments: Sequence[str] | None = None) -> None:
     options = parser.parse_args(arguments)
     variants = [variant.split("+") for variant in options.variants]
     for kind, *flags in variants:
-        if kind not in ("bf16", "nf4", "int8", "fp8", *ggml.ENCODABLE) or set(flags) - {"unfused", "profile"}:
+        if kind not in ("bf16", "nf4", "int8", "fp8", *ggml.ENCODABLE) or set(flags) - {"unfused", "profile", "cap12"}:
             parser.error(f"unknown variant {'+'.join((kind, *flags))!r}; --help lists them")
     baseline = None
     for kind, *flags in variants:
         model = build(options.model, kind, fused="unfused" not in flags)
+        if "cap12" in flags:
+            model.cpu()
+            torch.cuda.empty_cache()
+            cap_memory(12)
+            fit(model)
         iteration = iteration_of(model, options.side)
         first = seconds(iteration)
         torch.cuda.reset_peak_memory_stats()
@@ -113,6 +119,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             print_profile(iteration)
         del model, iteration
         gc.collect()
+        torch.cuda.set_per_process_memory_fraction(1.0)
 
 
 if __name__ == "__main__":

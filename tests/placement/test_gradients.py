@@ -12,6 +12,7 @@ from diffusers_omni_quant import fit, quantize, report
 from diffusers_omni_quant.placement import streamed_bytes
 from tests.compatibility.subjects import draw
 from tests.support.models import build, inputs, main_output
+from tests.training import support as training
 
 from .support import adapted, load, streamed, tight
 from .test_changes import sdxl
@@ -61,10 +62,7 @@ CHECKPOINTS = {
     [
         ("flux2", None, "its own"),
         ("flux2", None, "none"),
-        ("flux2", "int8", "its own"),
         ("flux2", "Q8_0", "none"),
-        ("qwen_image", "fp8", "its own"),
-        ("z_image", "int8", "its own"),
         ("wan", None, "reentrant"),
     ],
 )
@@ -76,6 +74,22 @@ def test_gradients_are_the_resident_ones(device, name, spec, checkpoints):
             loss_of(model, device, name).backward()
     assert_same_gradients(*models)
     assert streamed_bytes(models[1])
+
+
+@pytest.mark.parametrize("case", training.CASES)
+def test_each_family_s_fused_blocks(device, case):
+    resident, model = (training.adapted(case, "int8", each) for each in (device, "cpu"))
+    fit(model, {0: tight(model)[0] + 4 * sum(each.nbytes for each in training.trained(model).values())})
+    torch.testing.assert_close(*(training.gradients(each, case, device) for each in (model, resident)))
+    assert streamed_bytes(model)
+
+
+def test_a_second_derivative_is_refused(device):
+    _, model = pair(device)
+    with pytest.raises(RuntimeError, match="streamed model has no second derivative"):
+        torch.autograd.grad(
+            loss_of(model, device), model.transformer_blocks[0].attn.to_q.lora_A.default.weight, create_graph=True
+        )
 
 
 def test_checkpointing_is_turned_on_only_for_a_model_that_would_be_streamed(device):

@@ -23,7 +23,6 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 from diffusers_omni_quant import GGUFConfig, export_gguf, pipeline_config, quantize
 from diffusers_omni_quant.layers import packed_layers
-from diffusers_omni_quant.placement import is_placed
 from examples.benchmarks.random_calls import Sizes, call_for
 from tests.support.faults import ADAPTERS, OURS, Fault
 from tests.support.models import relative_error
@@ -250,7 +249,7 @@ class Walk(RuleBasedStateMachine):
     @property
     def can_train(self):
         model = self.pipe.transformer
-        is_plain = self.offload is None and not (self.is_fused or model.is_cache_enabled or is_placed(model))
+        is_plain = self.offload is None and not (self.is_fused or model.is_cache_enabled)
         return is_plain and any(".lora_" in name and each.requires_grad for name, each in model.named_parameters())
 
     @step(lambda self: self.can_train, weight=2, checkpointing=EITHER)
