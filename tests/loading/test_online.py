@@ -205,7 +205,7 @@ def test_a_checkpoint_that_lacks_a_tensor_leaves_none_random(name, checkpoint, t
     tensors = safetensors.torch.load(path.read_bytes())
     del tensors[(lost := next(key for key in tensors if "norm" in key))]
     write_safetensors(path, tensors)
-    with pytest.raises(ValueError, match=f"it lacks {lost}"):
+    with pytest.raises(ValueError, match=f"lacks {lost}"):
         kind.from_pretrained(path.parent, quantization_config=FP8Config())
 
 
