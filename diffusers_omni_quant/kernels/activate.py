@@ -139,6 +139,8 @@ def _launch_quantize(x: torch.Tensor, dtype: torch.dtype | None, rotation: int) 
 
 activate = Operation("activate", _activate_reference, _launch)
 quantize_tokens = Operation("quantize_tokens", _quantize_reference, _launch_quantize)
+# Following the reference's rotation for its shapes would take half of the time that a block takes to trace.
+quantize_tokens.custom_op.register_fake(lambda x, dtype, rotation: empty_rows(x, x.shape[2], dtype))
 
 
 def _backward_reference(

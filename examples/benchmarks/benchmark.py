@@ -148,10 +148,10 @@ def print_paths(model: Any) -> None:
     """What the figures were measured on, so that a fallback cannot pass for the fast path."""
     described = report(model).components["model"]
     kernels = {layer.kernel for layer in described.layers} - {"torch", ""}
-    forwards = {
-        f"{'fused blocks' if block.fused else 'stock forward'} ({block.note})".removesuffix(" ()")
-        for block in described.blocks
-    }
+    forwards = set()
+    for block in described.blocks:
+        forward = "fused blocks" if block.fused else "compiled blocks" if block.compiled else "stock forward"
+        forwards.add(f"{forward} ({block.note})".removesuffix(" ()"))
     if kernels:
         print(f"    ran as: {'; '.join(sorted(kernels) + sorted(forwards))}")
 

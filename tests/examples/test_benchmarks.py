@@ -184,3 +184,12 @@ def test_training_is_timed_on_fused_blocks(example, fast_paths, monkeypatch, cap
     monkeypatch.setattr(example("benchmark"), "TEXT_TOKENS", 2)
     example("benchmark_training").main(["dev", "int8", "--side", "32", "--iterations", "1"])
     assert "INT8 GEMM; fused blocks" in capsys.readouterr().out
+
+
+def test_a_step_is_timed_at_its_full_depth(example, fast_paths, monkeypatch, capsys):
+    steps = example("benchmark_steps")
+    monkeypatch.setitem(SMALL_MODELS, "deep", functools.partial(TRANSFORMERS["qwen_image"], num_layers=8))
+    monkeypatch.setattr(steps, "SIDE", 32)
+    monkeypatch.setattr(steps.benchmark, "TEXT_TOKENS", 8)
+    steps.step("deep", 1)
+    assert "': 8}" in (row := capsys.readouterr().out) and "{'fused" in row
