@@ -93,7 +93,8 @@ def _whole_or_undone(original: Callable[..., Any], owner: Any, /, *args: Any, **
     is_offloaded = any(offload_groups(model) or any(each.is_meta for each in model.parameters()) for model in models)
 
     def change() -> Any:
-        with contextlib.nullcontext([]) if is_offloaded else deferring.deferring() as steps:
+        waiting: Any = contextlib.nullcontext([]) if is_offloaded else deferring.deferring()
+        with waiting as steps:
             result = original(owner, *args, **kwargs)
             past_undoing.enter_context(uninterrupted())
         for step in steps:
