@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ..kernels.int8_decode import FEW_TOKENS, int8_decode, thin_product
 from ..kernels.rotation import group_for
@@ -43,8 +44,8 @@ class INT8(EightBit):
     def linear(self, x: torch.Tensor, payload: Payload, bias: torch.Tensor | None) -> torch.Tensor:
         """A modulation layer sees one token a picture. Decoding its weight would move five times the bytes."""
         batch, tokens, columns = x.shape
-        # A compiled graph must not depend on the length.
-        if torch.compiler.is_compiling() or not 0 < batch * tokens <= FEW_TOKENS:
+        # A compiled graph must not depend on a length that it has left open.
+        if not (statically_known_true(batch * tokens <= FEW_TOKENS) and x.numel()):
             return super().linear(x, payload, bias)
         rotation = self.own_code(columns).rotation
         out = thin_product(x.reshape(-1, columns), *self._codes_and_scales(payload), bias, rotation)

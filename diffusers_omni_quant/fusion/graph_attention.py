@@ -21,7 +21,8 @@ def _attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: t
 
 def _call_obstacle(given: dict[str, Any]) -> str | None:
     """Comparing a size that is still open makes Dynamo compile again when the answer changes."""
-    query, key, value, mask = (getattr(given.get(name), "meta", {}).get("example_value") for name in _NAMES[:4])
+    query, key, value = (given[name].meta["example_value"] for name in _NAMES[:3])
+    mask = None if given.get("attn_mask") is None else given["attn_mask"].meta["example_value"]
     if any(given.get(name) for name in ("dropout_p", "is_causal", "scale")):
         return "it is causal, or has dropout or a scale of its own"
     if query.ndim != 4 or value.shape != key.shape or not query.dtype == key.dtype == value.dtype:

@@ -7,6 +7,7 @@ a hook or another attention backend each give another value.
 from __future__ import annotations
 
 import functools
+import operator
 import types
 import weakref
 from collections import OrderedDict
@@ -18,7 +19,7 @@ from torch import nn
 from ..common.private import private
 
 _BACKENDS = private("diffusers.models.attention_dispatch", "_AttentionBackendRegistry", "8-bit attention")
-_PLAIN = frozenset((type(None), bool, int, float, str, torch.dtype, torch.device, torch.Size, slice))
+_PLAIN = frozenset((type(None), bool, int, float, str, torch.dtype, torch.device, torch.Size))
 _MAPPINGS = frozenset((dict, OrderedDict))
 _TENSORS = frozenset((torch.Tensor, nn.Parameter))
 _CODE = (types.FunctionType, types.MethodType, types.BuiltinFunctionType, type, functools.partial, weakref.ref)
@@ -48,7 +49,9 @@ def _add_arguments(values: Any, found: list[Any], tensors: list[torch.Tensor]) -
             found += value.shape, value.stride(), value.dtype, value.device
             tensors.append(value)
         elif kind in _PLAIN:
-            found += kind, (repr(value) if kind is slice else value)
+            found += kind, value
+        elif kind is slice:
+            found.append(repr(value))
         elif kind is dict:
             found.append(tuple(value))
             _add_arguments(value.values(), found, tensors)
@@ -77,28 +80,36 @@ def state_of(block: nn.Module) -> State:
 
 
 def _add(values: Any, found: list[Any], depth: int) -> None:
+    """The commonest kinds come first, since small blocks wait for this."""
     for value in values:
         kind = type(value)
-        if kind in _MAPPINGS:
+        if kind in _PLAIN:
+            found.append(value)
+        elif kind in _MAPPINGS:
             if value:
                 found += value
                 _add(value.values(), found, depth)
-        elif kind in _PLAIN:
-            found.append(repr(value) if kind is slice else value)
         elif kind in _TENSORS:
             found += value.data_ptr(), value.shape, value.dtype, value.is_inference() or value._version
+        elif isinstance(value, (tuple, list, set)):
+            found.append(len(value))
+            if _PLAIN.issuperset(map(type, value)):
+                found += value
+            else:
+                _add(value, found, depth)
         elif isinstance(value, nn.Module) and not depth:
             own = vars(value)
             found += kind, *own["_forward_hooks"], *own["_forward_pre_hooks"]
-            _add(map(own.__getitem__, own.keys() - _IDLE), found, 0)
-        elif isinstance(value, (set, list, tuple)):
-            if value:
-                found.append(len(value))
-                _add(value, found, depth)
+            _add(_reader(tuple(own))(own), found, 0)
         elif isinstance(value, torch.Tensor):
             raise OpaqueError(f"it holds a {kind.__name__}")
         elif depth < _DEEPEST and hasattr(value, "__dict__") and not isinstance(value, _CODE):
             found.append(kind)
             _add(vars(value).values(), found, depth + 1)
         else:
-            found.append(id(value))
+            found.append(repr(value) if kind is slice else id(value))
+
+
+@functools.cache
+def _reader(names: tuple[str, ...]) -> Any:
+    return operator.itemgetter(*(name for name in names if name not in _IDLE))

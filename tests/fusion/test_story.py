@@ -114,6 +114,7 @@ def test_an_interrupt_in_a_compile_or_a_capture_leaves_no_trace(pipes, where, mo
             raise KeyboardInterrupt
         return tree_unflatten(*args)
 
+    monkeypatch.setattr("diffusers_omni_quant.fusion.replay._REST", 1)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(f"diffusers_omni_quant.fusion.{where}", interrupt)
         picture(pipes[0])

@@ -56,7 +56,8 @@ class Convolution(NamedTuple):
     """One of torch's convolutions, and how the module around it pads."""
 
     layer: Any
-    sides: tuple[int, ...]
+    sides: Any
+    """Rows and columns, unless torch was given a word such as "same"."""
     mode: str = "zeros"
     before: int = 0
     after: int = 0
@@ -71,7 +72,7 @@ class Convolution(NamedTuple):
         if "spatial_padding" in vars(module):  # MiniMax-H3's.
             return cls(module, (module.spatial_padding,) * 2, module.spatial_padding_mode, module.temporal_padding)
         if "_padding" in vars(module):  # Wan's and Qwen-Image's.
-            columns, _, rows, _, *frames = module._padding
+            columns, _, rows, _, *frames = vars(module)["_padding"]
             return cls(module, (rows, columns), "zeros", *frames)
         frames = module.padding[:-2] * 2
         return cls(module, module.padding[-2:], module.padding_mode, *frames)
