@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import inspect
 import itertools
 import os
@@ -34,6 +35,7 @@ _WEIGHTS = re.compile(
 )
 
 _LOCATION = "pretrained_model_name_or_path"
+OWN_FOLDER = "."
 
 _stage: ContextVar[Path | None] = ContextVar("stage", default=None)
 
@@ -112,20 +114,40 @@ def _check_place(model: Any, folder: Path, variant: str | None) -> None:
 
 @contextlib.contextmanager
 def indexed_at(saved: Any, new: Path, target: str) -> Iterator[None]:
-    """A modular pipeline records the folder that it saves each component to, in its index and in itself."""
-    entries = saved.config.values() if is_pipeline(saved) else ()
-    specs = [entry[2] for entry in entries if isinstance(entry, list | tuple) and list(map(type, entry))[2:] == [dict]]
-    before = [dict(spec) for spec in specs]
+    """A modular pipeline records the folder that it saves each component to, in its index and in itself.
+
+    Once the folder is uploaded, that path would name nothing, or another model. So ours has `OWN_FOLDER` in its index.
+    """
+    entries = saved.config.items() if is_pipeline(saved) else ()
+    specs = {name: e[2] for name, e in entries if isinstance(e, list | tuple) and list(map(type, e))[2:] == [dict]}
+    before = copy.deepcopy(specs)
     try:
         yield
     except BaseException:
-        for spec, old in zip(specs, before, strict=True):
-            spec.update(old)
+        for name, spec in specs.items():
+            spec.update(before[name])
         raise
-    if moved := [spec for spec in specs if spec.get(_LOCATION) == str(new)]:
+    if moved := [spec for spec in specs.values() if spec.get(_LOCATION) == str(new)]:
+        is_ours = any(map(has_our_layers, models_of(saved).values()))
+        for spec in moved:
+            spec[_LOCATION] = OWN_FOLDER if is_ours else target
+        saved.save_config(new)
         for spec in moved:
             spec[_LOCATION] = target
-        saved.save_config(new)
+
+
+def with_own_folder(original: Callable[..., Any], cls: type, location: Any, /, **kwargs: Any) -> Any:
+    """For the reader of a modular index."""
+    index, *others = original(cls, location, **kwargs)
+    for entry in (index or {}).values():
+        if (
+            isinstance(entry, list)
+            and entry[2:]
+            and isinstance(entry[2], dict)
+            and entry[2].get(_LOCATION) == OWN_FOLDER
+        ):
+            entry[2] |= {_LOCATION: os.fspath(location), "revision": kwargs.get("revision")}
+    return index, *others
 
 
 @contextlib.contextmanager

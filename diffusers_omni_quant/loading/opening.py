@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import functools
+import logging
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from ..common.errors import InputError
+from ..common.errors import InputError, printable
 from ..families import Family
 from ..planning.configs import GGUF_SUFFIX, BaseConfig
-from ..planning.saved import check_same_weights
+from ..planning.saved import check_same_weights, was_made_by
 from ..weights import sources
 from ..weights.checkpoints.files import open_gguf, open_published, open_safetensors, open_shards
 from ..weights.checkpoints.identifying import main_part
 from ..weights.checkpoints.published import has_scales, model_in
 from ..weights.checkpoints.stored import Checkpoint
 from ..weights.sources.substitutes import PUBLISHED_FILES
+
+logger = logging.getLogger(__name__)
 
 _HUB_OPTIONS = ("token", "cache_dir", "local_files_only", "force_download")
 
@@ -82,10 +85,13 @@ class Weights:
         """The config that the model was saved with, if it was quantized then and is now loaded with another."""
 
     def note_saved(self, recorded: Any, config: BaseConfig) -> None:
-        """`recorded` is the `quantization_config` in the model's config. A named file replaces what that describes."""
-        if recorded and self._named is None:
-            folder = Path(self._location or "", self._kwargs.get("subfolder") or "")
-            self.saved = check_same_weights(recorded, config, folder)
+        """`recorded` is the `quantization_config` in the model's config. Another file replaces what that describes."""
+        if not recorded or (self._named is not None and not was_made_by(recorded, config)):
+            return
+        folder = Path(self._location or "", self._kwargs.get("subfolder") or "")
+        if self._named is not None:
+            logger.warning(printable(f"{folder} was made from {config.file_name()}, so its own weights are loaded."))
+        self.saved, self._named = check_same_weights(recorded, config, folder), None
 
     @functools.cached_property
     def _own(self) -> sources.SavedWeights:

@@ -38,6 +38,8 @@ def named_and_default(settings: Any) -> tuple[dict[str, Any], BaseConfig | None]
 def assign(settings: Any, classes: Mapping[str, type], passed: Collection[str] = ()) -> dict[str, BaseConfig]:
     """Our config for each component that gets one. `passed` are the components that the user gave ready-made."""
     named, default = named_and_default(settings)
+    if not classes:
+        raise InputError("The pipeline holds no model. Call load_components() on a modular one first.")
     for name, config in named.items():
         if name not in classes:
             raise InputError(f"The pipeline has no model named {name!r}. {suggest(name, classes)}")

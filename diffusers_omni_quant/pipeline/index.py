@@ -100,12 +100,19 @@ def component_specs(pipeline: Any) -> dict[str, Any]:
     return {spec.name: own.get(spec.name, spec) for spec in copies}
 
 
+def is_out_of_reach(location: Any) -> bool:
+    """For a repository that only the cache has now. diffusers would ask for each of its files, and wait for each."""
+    store = store_at(location, None, HubOptions())
+    return isinstance(store, Repository) and store.why_offline is not None
+
+
 def saved_pipeline(location: Any, local_files_only: bool = False) -> Any:
     """What a folder or repository holds: a pipeline's class, or a modular pipeline with no weights yet.
 
     A class of the repository's own is known only once it has loaded, and `DiffusionPipeline` stands for it.
     """
-    location, options = os.fspath(location), {"local_files_only": local_files_only}
+    location = os.fspath(location)
+    options = {"local_files_only": local_files_only or is_out_of_reach(location)}
     standard, modular, missing = diffusers.DiffusionPipeline, diffusers.ModularPipeline, None
     try:
         kind = getattr(diffusers, str(standard.load_config(location, **options).get("_class_name")), None)
@@ -126,10 +133,11 @@ def saved_pipeline(location: Any, local_files_only: bool = False) -> Any:
 
 
 def saved_index(location: Any, dtype: torch.dtype | None = None) -> Index:
-    if is_modular(pipeline := saved_pipeline(location)):
-        return modular_index(pipeline, {"dtype": dtype})
-    entries = pipeline.load_config(os.fspath(location))
-    return standard_index(str(entries.get("_class_name")), entries, location, {"dtype": dtype})
+    hub = {"local_files_only": is_out_of_reach(location)}
+    if is_modular(pipeline := saved_pipeline(location, **hub)):
+        return modular_index(pipeline, hub | {"dtype": dtype})
+    entries = pipeline.load_config(os.fspath(location), **hub)
+    return standard_index(str(entries.get("_class_name")), entries, location, hub | {"dtype": dtype})
 
 
 def model_or_pipeline_index(location: Any) -> Index:

@@ -20,6 +20,7 @@ from ..common.private import private
 from ..fusion import FUSIONS
 from ..hosts.building import requesting
 from ..hosts.models import models_of
+from ..hosts.saving import with_own_folder
 from ..hosts.wrapping import wrap
 from ..loading.opening import hub_arguments
 from ..loading.progress import load_each, without_other_bars
@@ -230,4 +231,5 @@ def install() -> None:
     wrap(diffusers.DiffusionPipeline, "from_pretrained", _from_pretrained)
     modular_pipeline = private(diffusers, "ModularPipeline", "modular pipelines")
     wrap(modular_pipeline, "from_pretrained", _keep_for_load_components)
+    wrap(modular_pipeline, "_load_pipeline_config", with_own_folder, "saved modular pipelines that have moved")
     wrap(modular_pipeline, "load_components", _load_components)

@@ -19,7 +19,7 @@ from ..placement import MaxMemory, best_device
 from ..placement.limits import parse_limits
 from ..planning.spec import Spec, as_config
 from .calling import check_call
-from .index import saved_index, saved_pipeline
+from .index import is_out_of_reach, saved_index, saved_pipeline
 from .loras import Source, add_loras, check_experts, scaled_loras
 from .modular import load_modular
 from .placing import fit
@@ -115,8 +115,8 @@ def load_pipeline(
             "max_memory": _limits_on(device, max_memory),
             "offload_folder": offload_folder,
         }
-    options |= {"dtype": dtype, "local_files_only": local_files_only}
-    if is_modular(pipe := saved_pipeline(model, local_files_only)):
+    options |= {"dtype": dtype, "local_files_only": local_files_only or is_out_of_reach(model)}
+    if is_modular(pipe := saved_pipeline(model, options["local_files_only"])):
         pipe = load_modular(pipe, os.fspath(model), call, options)
     else:
         pipe = DiffusionPipeline.from_pretrained(os.fspath(model), **options)

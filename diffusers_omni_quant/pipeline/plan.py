@@ -111,9 +111,11 @@ class PipelinePlan:
         self._as_saved = functools.cache(functools.partial(_as_saved, self.saved))
         for name in self.requests.keys() & self.loaded.keys():
             check(name, self.loaded[name], self.requests[name])
-        # A pattern may be meant for a component that is not wanted now.
-        with_patterns = {name: config for name, config in assigned.items() if config.patterns and name in index.sources}
-        self._plan(with_patterns | self.requests)
+        # A pattern may be meant for a component that is not wanted now, and its file may hold one that is.
+        related = {
+            name: each for name, each in assigned.items() if (each.patterns or each.source) and name in index.sources
+        }
+        self._plan(related | self.requests)
 
     @functools.cached_property
     def limits(self) -> Limits:
@@ -121,7 +123,7 @@ class PipelinePlan:
 
     def _plan(self, configs: dict[str, BaseConfig]) -> None:
         built = {name: _build(self.index.sources[name], config) for name, config in configs.items()}
-        for name, config in self._implied({name: blueprint for name, (blueprint, _) in built.items()}).items():
+        for name, config in self._implied(configs, built).items():
             self.requests[name] = configs[name] = config
             built[name] = _build(self.saved[name], config)
         configs = share_out_patterns(configs, {name: blueprint for name, (blueprint, _) in built.items()})
@@ -141,24 +143,36 @@ class PipelinePlan:
                 if name in named_and_default(self.settings)[0] or len(self.skipped) == len(self.requests):
                     raise
 
-    def _implied(self, blueprints: Mapping[str, Blueprint]) -> dict[str, BaseConfig]:
+    def _implied(self, configs: Mapping[str, BaseConfig], built: Mapping[str, Any]) -> dict[str, BaseConfig]:
         """Components that have to be read by this package, though the settings do not say so."""
         implied: dict[str, BaseConfig] = {}
         for name, source in self.saved.items():
-            config = self.requests.get(name)
-            if config is None and is_default(name, source.model_class):
+            if name not in self.requests and is_default(name, source.model_class):
                 blueprint, _, weights = self._as_saved(name)
                 # Ideogram 4's checkpoints have scales and no config for them, so their libraries would drop those.
                 if not getattr(blueprint.model.config, "quantization_config", None) and weights.published():
                     implied.setdefault(name, AsStoredConfig())
-            elif config is not None and config.source is not None and blueprints[name].family.components:
-                file = open_file(locate(config.source, config.suffix, hub_options(source.options)), config.suffix)
-                for other in self.saved.keys() & components_in(file):  # A fine-tune may have changed them too.
-                    if (own := copy.copy(self.requests.get(other))) is None:
-                        implied[other] = for_file(config.source, AsStoredConfig)
-                    elif own.source is None:
-                        own.weights, implied[other] = config.source, own
+        for name, config in configs.items():
+            holder, (blueprint, weights) = self.index.sources[name], built[name]
+            if config.source and isinstance(holder, Saved) and blueprint.family.components and weights.saved is None:
+                file = open_file(locate(config.source, config.suffix, hub_options(holder.options)), config.suffix)
+                for other in self.index.sources.keys() & components_in(file):  # A fine-tune may have changed them too.
+                    implied |= self._from_file_too(other, config.source, is_wanted=name in self.wanted)
         return implied
+
+    def _from_file_too(self, name: str, file: str, is_wanted: bool) -> dict[str, BaseConfig]:
+        """A later `load_components` may not know of the file, so this one loads all that the file holds."""
+        if is_wanted and isinstance(source := self.index.sources[name], Saved):
+            self.saved.setdefault(name, source)
+        if name not in self.saved:
+            if is_wanted and name not in self.index.ready_made:
+                warnings.warn(printable(f"{name} is loaded already, and stays though {file} has one."), stacklevel=2)
+            return {}
+        if (own := copy.copy(self.requests.get(name))) is None:
+            return {name: for_file(file, AsStoredConfig)}
+        if own.source is None:
+            own.weights = file
+        return {name: own}
 
     def _choose(
         self, autos: Mapping[str, Any], others: Mapping[str, nn.Module], built: Mapping[str, Any]

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..common.errors import InputError
 from .blueprint import Blueprint
-from .configs import CONFIGS, AutoConfig, BaseConfig
+from .configs import CONFIGS, AutoConfig, BaseConfig, FileConfig
 from .planner import check_saved, with_products
 
 _RUN_TIME = ("attention", "attention_density", "fused")
@@ -27,7 +27,7 @@ def saved_config(recorded: Any) -> BaseConfig | None:
 def check_same_weights(recorded: Any, given: BaseConfig, location: Any) -> BaseConfig:
     """Returns the saved config. What `given` leaves at its default asks for nothing."""
     saved = saved_config(recorded)
-    if saved is not None and isinstance(given, AutoConfig):
+    if saved is not None and isinstance(given, AutoConfig | FileConfig):
         return saved
     method = recorded.get("quant_method") if isinstance(recorded, Mapping) else recorded.quant_method
     if saved is None or saved.quant_method != given.quant_method:
@@ -40,6 +40,15 @@ def check_same_weights(recorded: Any, given: BaseConfig, location: Any) -> BaseC
         f"{location} is already quantized {difference}. Nothing is quantized twice: "
         "load it with no quantization config, or start from the unquantized checkpoint."
     )
+
+
+def was_made_by(recorded: Any, given: BaseConfig) -> bool:
+    """Whether a config that names a file made the saved model, which may have gained fused adapters since."""
+    saved = saved_config(recorded)
+    if saved is None or saved.source is None or saved.file_name() != given.file_name():
+        return False
+    is_same_method = isinstance(given, FileConfig) or saved.quant_method == given.quant_method
+    return is_same_method and not any(_differs(key, saved, given) for key in _WEIGHT_SETTINGS)
 
 
 def _differs(key: str, saved: BaseConfig, given: BaseConfig) -> bool:

@@ -28,12 +28,12 @@ def flags_for(files):
 
 
 @pytest.mark.parametrize("quantization", [(), ("--quantization", "int8")])
-def test_only_configs_and_tokenizers_are_downloaded_and_only_once(drawn, files, hub, monkeypatch, quantization):  # noqa: F811
+def test_only_configs_and_tokenizers_are_downloaded_and_only_once(drawn, files, hub, quantization):  # noqa: F811
     hub.add("owner/base", miniature.PATH)
     flags, expected = [*flags_for(files), "--base", "owner/base", *quantization], drawn(*quantization)
     assert drawn(*flags, model=files["transformer"]) == expected
     assert hub.downloads() and not [name for name in hub.downloads() if name.endswith(".safetensors")]
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    hub.down = True
     assert drawn(*flags, model=files["transformer"]) == expected
 
 

@@ -10,6 +10,7 @@ from PIL import Image
 
 from tests.cli.conftest import DRAW
 from tests.support import modular
+from tests.support.hub import hub  # noqa: F401
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*stays unquantized")
 SMALL = ("--prompt", "a red fox", "--height", 32, "--width", 32, "--steps", 2, "--quantization", "int8", "--json")
@@ -60,6 +61,16 @@ def test_what_quantize_saves_stands_alone(omni_quant, drawn, folder, flags):
     assert components["transformer"]["method"] == ("omni_int8" if flags[0] == "int8" else "omni_gguf")
     if flags[0] == "int8":
         assert drawn(model="saved") == drawn("--quantization", "int8", model=folder)
+
+
+def test_an_uploaded_folder_loads_its_own_weights_and_then_works_offline(omni_quant, drawn, folder, hub):  # noqa: F811
+    for method, name in (("int8", "upload"), ("Q4_0", "out")):
+        assert omni_quant("quantize", folder, "--quantization", method, "--out", "out").code == 0
+        Path("out").rename(name)
+    hub.add("me/int8", Path("upload").absolute())
+    assert drawn(model="me/int8") == (expected := drawn(model="upload")) != drawn(model="out")
+    hub.down, asked = True, len(hub.requests)
+    assert drawn(model="me/int8") == expected and all(each.file is None for each in hub.requests[asked:])
 
 
 def test_inspect_compare_and_export_take_it(omni_quant, folder):

@@ -120,3 +120,13 @@ def test_anima_s_conditioner_comes_from_the_transformer_s_file(anima, others, me
     assert relative_error(output(pipe.to(device)), output(twin)) < 0.03
     found = Layout()((pipe.text_conditioner.dequantize() if method else pipe.text_conditioner).cpu())
     torch.testing.assert_close(found, Layout()(twin.text_conditioner), rtol=0, atol=4e-3 if method else 0)
+
+
+@pytest.mark.parametrize("first", ["transformer", "text_conditioner"])
+def test_so_it_does_when_components_load_one_by_one(anima, first):
+    folder, twin, file = anima
+    settings = {"dtype": torch.float32, "quantization_config": pipeline_config({"transformer": file})}
+    pipe = diffusers.ModularPipeline.from_pretrained(str(folder))
+    pipe.load_components([first], **settings)
+    pipe.load_components()
+    assert_same(Layout()(pipe.text_conditioner), Layout()(twin.text_conditioner))

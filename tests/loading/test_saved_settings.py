@@ -76,7 +76,8 @@ def test_a_folder_that_was_made_from_a_file_needs_no_file(tmp_path, fast_paths):
     made = type(dense).from_pretrained(tmp_path / "dense", quantization_config=GGUFConfig(file, compute="int8"))
     made.save_pretrained(tmp_path / "saved")
     file.unlink()
-    assert_same(type(dense).from_pretrained(tmp_path / "saved", quantization_config=GGUFConfig(compute="int8")), made)
+    for config in (GGUFConfig(compute="int8"), GGUFConfig(file, compute="int8")):
+        assert_same(type(dense).from_pretrained(tmp_path / "saved", quantization_config=config), made)
 
 
 @pytest.mark.parametrize(

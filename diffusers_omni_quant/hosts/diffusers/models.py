@@ -127,7 +127,7 @@ def _read(
     model_config = dict(model_class.load_config(location, **hub_arguments(kwargs)))
     if config is not None:
         weights.note_saved(model_config.pop("quantization_config", None), config)
-        if config.source is not None:
+        if config.source is not None and weights.saved is None:
             model_config |= _settings_from(weights.checkpoint, family_of(model_class))
     return model_config
 
