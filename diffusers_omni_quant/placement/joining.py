@@ -108,7 +108,8 @@ class Placement:
         scheduler.carry_out([move for move in moves if move.home is not Home.GPU], self.limits.gpu)
         scheduler.make_room(sum(move.part.size for move in arriving), list(self.members.values()))
         scheduler.card.release_cache()
-        moving.carry_out(arriving, scheduler.card)
+        with contextlib.suppress(torch.OutOfMemoryError):  # Another program has taken the room. A call plans anew.
+            moving.carry_out(arriving, scheduler.card)
         for member in members:
             settle_low_rank(member.model, scheduler.card)
             # Beside other placements it may have to make way again, and a copy is slow to make.

@@ -20,6 +20,7 @@ Held = Sequence[tuple[nn.Module, torch.Tensor]]  # Tensors with their owners.
 
 REST = ""  # The path of the part that holds whatever is in no other.
 TRAINED = "<trained>"  # That of the weights that an optimizer updates, wherever in the model they are.
+_SMALL = 2**17  # Bytes. Such tensors are summed together, since a switch of pipelines waits for the launches.
 
 
 def version_of(tensor: torch.Tensor) -> int:
@@ -29,13 +30,19 @@ def version_of(tensor: torch.Tensor) -> int:
         return 0
 
 
+def _words(tensor: torch.Tensor) -> torch.Tensor:
+    """The bytes of a dense tensor, as int64."""
+    data = tensor.data.as_strided((tensor.numel(),), (1,))
+    if odd := -tensor.nbytes % 8:
+        data = nn.functional.pad(data.view(torch.uint8), (0, odd))
+    return data.view(torch.int64)
+
+
 def _checksum(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-    """A write through `data`, which is how adapters get merged, leaves no other trace. The tensors are dense."""
-    sums = []
-    for tensor in tensors:
-        data = tensor.data.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
-        words, tail = data[: len(data) // 8 * 8], data[len(data) // 8 * 8 :]
-        sums += [each.sum() for each in (words.view(torch.int64), tail) if len(each)]
+    """A write through `data`, which is how adapters get merged, leaves no other trace."""
+    large = [_words(tensor).sum() for tensor in tensors if tensor.nbytes > _SMALL]
+    small = [_words(tensor) for tensor in tensors if 0 < tensor.nbytes <= _SMALL]
+    sums = [*large, torch.cat(small).sum()] if small else large
     return torch.stack(sums) if sums else torch.zeros(0)
 
 

@@ -50,6 +50,16 @@ def test_each_gets_the_whole_card_and_a_switch_moves_its_bytes_once(card, device
     assert card.uploaded == before
 
 
+def test_a_program_that_takes_the_room_during_a_fit_only_means_more_streaming(card, device, monkeypatch):
+    pipeline = load()
+    card.free = tight(pipeline)[0]
+    with monkeypatch.context() as patch:
+        patch.setattr(card, "capacity", lambda: 2**30)
+        fit(pipeline)
+    assert_same(load().to(device), pipeline)
+    assert streamed(pipeline)
+
+
 def test_nothing_makes_way_while_there_is_room(card):
     pipelines = [fit(load()), fit(load())]
     before = card.uploaded
