@@ -126,11 +126,12 @@ def value_dtype(device: torch.device) -> torch.dtype:
 def _in_8_bits(
     request: _Request, processes: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: Mask
 ) -> torch.Tensor:
+    by_key: torch.Tensor | None
     if isinstance(mask, Pairwise):  # With booleans, the queries that are masked are seen by none, and do not matter.
-        mask, factors = mask.tokens, None if mask.tokens.dtype == torch.bool else mask.tokens
+        by_key, factors = mask.tokens, None if mask.tokens.dtype == torch.bool else mask.tokens
     else:
-        mask, factors = None if mask is None else mask[:, 0, 0], None
-    arguments, sparsity = (query, key, value, mask, value_dtype(query.device), factors), request.sparsity
+        by_key, factors = None if mask is None else mask[:, 0, 0], None
+    arguments, sparsity = (query, key, value, by_key, value_dtype(query.device), factors), request.sparsity
     if sparsity is not None:
         obstacle = request.why_dense() or sparsity.obstacle(query.shape[1], key.shape[1])
         if not torch.compiler.is_compiling():

@@ -213,7 +213,7 @@ def test_attention_with_an_additive_mask_fits_a_consumer_card(arch):
 @pytest.mark.parametrize("arch", [80, 89])
 @pytest.mark.parametrize("kernel", [operands.key_kernel, operands.query_kernel], ids=["k", "q"])
 def test_attention_s_rounding_fits_a_consumer_card(kernel, arch):
-    assert build_attention(kernel, arch, num_warps=operands.KEY_WARPS).metadata.shared <= CONSUMER_SHARED_MEMORY
+    assert build_attention(kernel, arch, num_warps=operands.WARPS).metadata.shared <= CONSUMER_SHARED_MEMORY
 
 
 @pytest.mark.parametrize(("size", "is_sparse"), [(64, False), (128, False), (128, True)])

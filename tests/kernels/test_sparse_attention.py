@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from diffusers_omni_quant.kernels import tiles
 from diffusers_omni_quant.kernels.attention import int8_attention, regroup, routing, sparse_attention
+from diffusers_omni_quant.kernels.attention.directions import orthonormal
 from tests.support.exact import assert_like_attention, relative_error
 
 E4M3 = torch.float8_e4m3fn
@@ -132,6 +133,14 @@ def test_an_order_holds_each_token_once_with_the_video_first(regrouped, scale):
     order = regrouped(query, key, video)[:, 0].long()
     assert torch.equal(order.sort().values, torch.arange(300, device=DEVICE).expand(3, -1))
     assert torch.equal(video.gather(1, order), video.sort(descending=True).values)
+
+
+@pytest.mark.parametrize("form", ["reference", pytest.param("kernel", marks=pytest.mark.kernel)])
+def test_directions_become_orthonormal_in_their_metric(form):
+    vectors, root = torch.randn(2, 64, 16, device=DEVICE), torch.eye(64, device=DEVICE) + normal(64, 64) / 20
+    expected = torch.linalg.qr((root @ vectors).cpu()).Q.to(DEVICE)
+    duals = getattr(orthonormal, form)(vectors, root.T @ root @ vectors)
+    assert relative_error(duals.abs(), (root.T @ expected).abs()) < 1e-3
 
 
 @pytest.mark.kernel

@@ -23,7 +23,7 @@ from ..runtime import jit, tl
 
 BLOCK = 64
 ROTATION = 64
-KEY_WARPS, QUERY_WARPS = 4, 8
+WARPS = 4
 _SAMPLED_TOKENS = 64
 _LOWEST_BIAS = -1000.0  # Models write numbers such as -10000 for a key that is masked.
 
@@ -246,18 +246,18 @@ def pack(
         query_means = query.new_empty((batch, own, heads, size), dtype=torch.float32)
         key_means, value_means = query.new_empty((2, batch, blocks, key_heads, size), dtype=torch.float32)
     _pack_keys(
-        (blocks, key_heads, batch), KEY_WARPS, *packed[2:5], packed.key_biases, key_means, value_means,
+        (blocks, key_heads, batch), WARPS, *packed[2:5], packed.key_biases, key_means, value_means,
         _mean(key, seen).contiguous(), seen, biases, order, *_strided(key), *_strided(value),
         key_count, count, 0, stored, ROTATION, size, BLOCK,
     )  # fmt: skip
     if key_means is not None and value_means is not None:
         _pack_keys(
-            (stored - blocks, key_heads, batch), KEY_WARPS, *packed[2:5], *[None] * 7,
+            (stored - blocks, key_heads, batch), WARPS, *packed[2:5], *[None] * 7,
             *_strided(key_means), *_strided(value_means), blocks, 0, blocks, stored, ROTATION, size, BLOCK,
         )  # fmt: skip
     torch.amax(packed.scales, (2, 4), out=packed.greatest)
     _pack_queries(
-        (own, heads, batch), QUERY_WARPS, *packed[:2], query_means, packed.greatest, order,
+        (own, heads, batch), WARPS, *packed[:2], query_means, packed.greatest, order,
         *_strided(query), count, heads // key_heads, ROTATION, size, BLOCK,
     )  # fmt: skip
     return packed, None if query_means is None or key_means is None else block_scores(query_means, key_means)

@@ -1,7 +1,7 @@
 """Orders each head's tokens so that a block holds similar keys, which its summary then stands for well.
 
-Keys are alike if the queries score them alike. They are reduced to the few directions in which those scores vary most,
-and then halved along the first principal direction, again and again. Nothing is moved: the result is an order.
+Keys are alike if the queries score them alike. As points in a few directions, they are halved along their first
+principal one, again and again. Nothing is moved: the result is an order.
 """
 
 from __future__ import annotations
@@ -9,46 +9,15 @@ from __future__ import annotations
 import torch
 
 from ..launcher import Launcher
-from ..rotation import rotated
 from ..runtime import Operation, jit, tl
+from .directions import DIRECTIONS, covariance, points_of, trace
 from .operands import BLOCK
 from .selection import find_limit, rank_of, ranked, take
 
-DIRECTIONS, SQUARINGS = 16, 6
-_SAMPLE_OF_HEAD, SAMPLE_OF_PART = 1024, 1024
-_ITERATIONS = 3
+SQUARINGS = 6  # Of a part's covariance, which leaves its first direction.
+_SAMPLE_OF_HEAD, SAMPLE_OF_PART = 1024, 4096
 # For long parts and short ones: warps, and how many points and ranks they take at a time.
 LONG, SHORT, _LONGEST_FOR_A_WARP = (8, 512, 4096), (1, 64, 256), 2048
-
-
-def _trace(matrices: torch.Tensor) -> torch.Tensor:
-    return matrices.diagonal(dim1=-2, dim2=-1).sum(-1)[..., None, None]
-
-
-def _covariance(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """With a trace of one, and the mean."""
-    mean = rows.mean(-2, keepdim=True, dtype=torch.float32)
-    rows = rows - mean
-    products = rows.mT @ rows
-    return products / _trace(products), mean
-
-
-def _points(query: torch.Tensor, key: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
-    """One sample's keys as [heads, tokens, directions], judged by the given tokens."""
-    heads, size = key.shape[1:]
-    metric, _ = _covariance(query[tokens].unflatten(1, (heads, -1)).transpose(0, 1).flatten(1, 2))
-    spread, mean = _covariance(key[tokens].transpose(0, 1))
-    # Subspace iteration, kept orthonormal in the queries' metric. torch's eigensolvers would wait for the CPU.
-    identity = torch.eye(size, device=key.device)
-    basis, ridge = metric @ rotated(identity, 64)[:, :DIRECTIONS], 1e-6 * identity[:DIRECTIONS, :DIRECTIONS]
-    for _ in range(_ITERATIONS):
-        grown = spread @ basis
-        basis = metric @ grown
-        gram = grown.mT @ basis
-        factor, _ = torch.linalg.cholesky_ex(torch.addcmul(gram, _trace(gram), ridge), upper=True)
-        basis = torch.linalg.solve_triangular(factor, basis, upper=True, left=False)
-    basis = basis.to(key.dtype)
-    return torch.baddbmm(mean.to(key.dtype) @ basis, key.transpose(0, 1), basis, beta=-1).bfloat16()
 
 
 def _begin(query: torch.Tensor, key: torch.Tensor, video: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -57,7 +26,7 @@ def _begin(query: torch.Tensor, key: torch.Tensor, video: torch.Tensor) -> tuple
     # Steps of the golden ratio, since even ones could all fall into one column of the frames.
     fractions = torch.arange(0, _SAMPLE_OF_HEAD * 40503, 40503, device=key.device) % 2**16
     samples = order.gather(1, fractions * routed[:, None] >> 16)
-    points = [_points(*each)[None] for each in zip(query, key, samples, strict=True)]
+    points = [points_of(*each)[None] for each in zip(query, key, samples, strict=True)]
     order = order.int()[:, None].repeat(1, key.shape[2], 1)
     return torch.cat(points) if len(points) > 1 else points[0].contiguous(), order, routed
 
@@ -82,10 +51,10 @@ def _reference(query: torch.Tensor, key: torch.Tensor, video: torch.Tensor) -> t
 
 def _halved(points: torch.Tensor, tokens: torch.Tensor, wanted: int) -> torch.Tensor:
     rows = points.take_along_dim(tokens[..., None].long(), 1).float()
-    power, mean = _covariance(rows[:, :: -(-rows.shape[1] // SAMPLE_OF_PART) | 1])
+    power, mean = covariance(rows[:, :: -(-rows.shape[1] // SAMPLE_OF_PART) | 1])
     for _ in range(SQUARINGS):
         power = power @ power
-        power = power / _trace(power)
+        power = power / trace(power).clamp_min(1e-30)
     ranks = ranked(((rows - mean) * power.sum(1, keepdim=True)).sum(2)) >> 16
     is_late = ranks.argsort(dim=1, stable=True).argsort(dim=1) >= wanted
     return tokens.gather(1, is_late.argsort(dim=1, stable=True))

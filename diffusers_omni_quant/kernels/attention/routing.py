@@ -17,7 +17,7 @@ from ..runtime import jit, tl
 from .operands import BLOCK, Operands, key_blocks
 from .selection import FIRST, find_limit, rank_of, ranked, take
 
-CHUNK = 512
+CHUNK = 128
 _ONE = 2**16  # The density is a fixed-point number, so that torch and the kernel round alike.
 
 
