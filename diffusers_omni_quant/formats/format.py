@@ -38,7 +38,7 @@ class Format:
         return self.own_code(columns) != UNQUANTIZED
 
     def encode(self, rows: torch.Tensor) -> Payload:
-        """Waits for no GPU. Rows that are not finite give a payload that `is_finite` refuses."""
+        """In one step, and with no wait for a GPU. Rows that are not finite give a payload that `is_finite` refuses."""
         raise NotImplementedError
 
     def operand_scale(self, qweight: torch.Tensor, code: RowCode) -> torch.Tensor:

@@ -21,7 +21,7 @@ class Blocks(Format):
         return code != UNQUANTIZED
 
     def encode(self, rows: torch.Tensor) -> Payload:
-        return Payload(ggml.encode(rows, self.name, wait=False))
+        return Payload(ggml.encode(rows, self.name, wait=False, chunk=rows.numel()))
 
     def operand_scale(self, qweight: torch.Tensor, code: RowCode) -> torch.Tensor:
         assert code.dtype is not None

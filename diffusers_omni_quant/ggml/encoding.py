@@ -17,12 +17,12 @@ ACCELERATOR_CHUNK = 2**23
 
 @torch.no_grad()
 def encode(
-    weight: torch.Tensor, ggml_type: str, feedback: Feedback | None = None, *, wait: bool = True
+    weight: torch.Tensor, ggml_type: str, feedback: Feedback | None = None, *, wait: bool = True, chunk: int = 0
 ) -> torch.Tensor:
     """Float `[rows, columns]` to uint8 `[rows, row_bytes]`, on the same device.
 
     Without `feedback`, each weight gets the nearest value of its grid. Without `wait`, weights that are not finite
-    raise nothing, and give scales that are not finite.
+    raise nothing, and give scales that are not finite. `chunk` is the number of weights in a step.
     """
     layout = FORMATS.get(ggml_type)
     if layout is None or layout.fit is None or layout.pack is None:
@@ -34,7 +34,7 @@ def encode(
         return packed
 
     finite, grids = weight.new_ones((), dtype=torch.bool), []
-    step = max(1, (CPU_CHUNK if weight.is_cpu else ACCELERATOR_CHUNK) // weight.shape[1])
+    step = max(1, (chunk or (CPU_CHUNK if weight.is_cpu else ACCELERATOR_CHUNK)) // weight.shape[1])
     targets = [rows.view(-1, layout.block_bytes) for rows in packed.split(step)]
     for rows, target in zip(weight.split(step), targets, strict=True):
         blocks = rows.reshape(-1, layout.block_size).float()

@@ -6,6 +6,7 @@ Triton compiles for widths, dtypes and alignments, and not for numbers of rows. 
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
@@ -14,7 +15,9 @@ from torch import nn
 
 from ..formats import FORMATS, Payload
 from ..kernels.activate import activate, quantize_tokens
+from ..kernels.groups import group_affine
 from ..kernels.int8_gemm import int8_gemm
+from ..kernels.pixels import transform_pixels
 from ..kernels.rows import RowCode
 from ..layers import QuantizedLinear, packed_layers
 
@@ -86,12 +89,33 @@ def _tasks(layers: list[QuantizedLinear], blocks: Iterable[nn.Module], device: t
             yield functools.partial(_decode, name, columns, dtype, code, device)
 
 
-class Warming:
-    """For models that have their quantized layers. `blocks` are those of theirs that are fused."""
+def _pass_pixels(channels: int, groups: int, dtype: torch.dtype, device: torch.device) -> None:
+    """After a convolution, or with `groups` through a GroupNorm."""
+    x = torch.zeros(1, 1, _ROWS, _ROWS, channels, dtype=dtype, device=device)
+    row = x.new_zeros(channels)
+    scale, shift = group_affine(x, None, row, row, groups, 1.0) if groups else (None, None)
+    transform_pixels(x, row, None, scale, shift)
 
-    def __init__(self, models: Iterable[nn.Module], blocks: Iterable[nn.Module]) -> None:
+
+def _decoder_tasks(decoders: Iterable[nn.Module], device: torch.device) -> Iterator[Task]:
+    kinds = dict.fromkeys(
+        (len(module.weight), getattr(module, "num_groups", 0), module.weight.dtype)
+        for decoder in decoders
+        for module in decoder.modules()
+        if isinstance(module, nn.Conv2d | nn.Conv3d | nn.GroupNorm) and module.weight is not None
+    )
+    return (functools.partial(_pass_pixels, *kind, device) for kind in kinds)
+
+
+class Warming:
+    """For models that have their quantized layers, their fused `blocks`, and the `decoders` of fused VAEs."""
+
+    def __init__(
+        self, models: Iterable[nn.Module], blocks: Iterable[nn.Module], decoders: Iterable[nn.Module] = ()
+    ) -> None:
         packed = (layer for model in models for layer in packed_layers(model).values())
         self._layers, self._blocks = [layer for layer in packed if isinstance(layer, QuantizedLinear)], list(blocks)
+        self._decoders = list(decoders)
         self._futures: list[Future[object]] | None = None
 
     def start(self, device: torch.device) -> None:
@@ -101,7 +125,8 @@ class Warming:
         self._futures = []
         if device.type == "cuda" and sum(layer.qweight.nbytes for layer in self._layers) >= _LEAST_BYTES:
             pool = ThreadPoolExecutor(_THREADS, "omni-quant-compiler")
-            self._futures = [pool.submit(task) for task in _tasks(self._layers, self._blocks, device)]
+            tasks = itertools.chain(_tasks(self._layers, self._blocks, device), _decoder_tasks(self._decoders, device))
+            self._futures = list(map(pool.submit, tasks))
             pool.shutdown(wait=False)
 
     def wait(self) -> None:

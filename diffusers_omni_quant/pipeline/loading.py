@@ -18,6 +18,7 @@ from accelerate.hooks import remove_hook_from_module
 from ..common.errors import InputError
 from ..common.private import private
 from ..fusion import FUSIONS
+from ..fusion.vae import VAES
 from ..hosts.building import requesting
 from ..hosts.models import models_of
 from ..hosts.saving import with_own_folder
@@ -26,7 +27,6 @@ from ..loading.opening import hub_arguments
 from ..loading.progress import load_each, without_other_bars
 from ..loading.warming import Warming
 from ..placement import Placement, Settings, is_movable
-from ..planning.blueprint import Blueprint
 from ..planning.configs import AutoConfig, BaseConfig
 from ..planning.patterns import suggest
 from ..planning.spec import is_ours, pipeline_config
@@ -68,18 +68,20 @@ def _load_models(plan: PipelinePlan, is_placed: bool) -> tuple[dict[str, Any], P
     if is_placed and plan.limits.card:
         placement = Placement(plan.footprints_within(plan.limits), plan.placement, plan.limits)
     sizes = {name: plan.size_of(name) for name in (plan.quantized if placement is None else plan.saved)}
-    warming = _warming(plan.foresee(name) for name in sizes)
+    warming = _warming(plan, sizes)
     with requesting(warming=warming):
         models = load_each(sizes, lambda name: _load_model(plan, name, placement))
     warming.wait()
     return models, placement
 
 
-def _warming(components: Iterable[tuple[Blueprint, BaseConfig | None]]) -> Warming:
+def _warming(plan: PipelinePlan, names: Iterable[str]) -> Warming:
     """One for all, so that the last model's kernels compile while the first one loads."""
-    models = {blueprint.model: config for blueprint, config in components if config is not None}
+    models = {blueprint.model: config for blueprint, config in map(plan.foresee, names) if config is not None}
     modules = (module for model, config in models.items() if config.fused for module in model.modules())
-    return Warming(models, (module for module in modules if type(module).__name__ in FUSIONS))
+    blocks = [module for module in modules if type(module).__name__ in FUSIONS]
+    vaes = (name for name, source in plan.saved.items() if blocks and source.model_class.__name__ in VAES)
+    return Warming(models, blocks, (plan.foresee(name)[0].model.get_submodule("decoder") for name in vaes))
 
 
 def _from_pretrained(original: Callable[..., Any], cls: Any, /, *args: Any, **kwargs: Any) -> Any:

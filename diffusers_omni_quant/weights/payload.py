@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 
+from .. import ggml
 from ..common.cpu_memory import return_freed_memory
 from ..common.errors import InputError
 from ..formats import FORMATS, Payload
@@ -23,6 +24,7 @@ ROUNDING_VERSION = 1
 # Weights per step, whose temporaries take up to 32 bytes a weight. A CPU wants them in cache, a GPU few launches.
 _CPU_STEP, _LEAST_GPU_STEP, _MOST_GPU_STEP = 2**17, 2**19, 2**23
 _LEAST_PIECE, _MOST_PIECE = 2**17, 2**24  # Bytes.
+_PIECES_AHEAD, _FEW_PIECES_AHEAD = 16, 4
 _STEPS_IN_A_LOAD = 1000  # It keeps those temporaries, and the pieces under way, to a few percent of the result.
 
 
@@ -51,6 +53,11 @@ def work_device() -> torch.device:
 
 def _share(total: int, least: int, most: int) -> int:
     return min(max(total // _STEPS_IN_A_LOAD, least), most)
+
+
+def _ahead(size: int) -> int:
+    """Small pieces are those of a small load, which is soon over and has no memory to spare."""
+    return _PIECES_AHEAD if size > 2 * _LEAST_PIECE else _FEW_PIECES_AHEAD
 
 
 class _Making:
@@ -126,9 +133,13 @@ def made(orders: Sequence[Order], advance: Callable[[int], object] = lambda size
     """The tensors in their order. `advance` is told of the bytes of each piece of them."""
     gpu_step = _share(sum(math.prod(order.stored.shape) for order in orders), _LEAST_GPU_STEP, _MOST_GPU_STEP)
     size = _share(sum(order.stored.rows * row_bytes(order.stored) for order in orders), _LEAST_PIECE, _MOST_PIECE)
+    ahead, fits_blocks = _ahead(size), any(each.format in ggml.ENCODABLE and not each.stored.packed for each in orders)
+    if fits_blocks and work_device().type == "cuda":
+        # Such a step waits for its own launches, about a thousand, and not for the file. It takes the readers' memory.
+        gpu_step, size, ahead = 2 * gpu_step, 2 * size, _FEW_PIECES_AHEAD
     makings = (_Making(order, gpu_step) for order in orders)
     pieces = ((piece, making) for making in makings for piece in making.pieces(size))
-    with contextlib.closing(filled(pieces, size)) as ready:
+    with contextlib.closing(filled(pieces, size, ahead)) as ready:
         for (stored, start, rows), making in ready:
             making.take(start, rows)
             advance(making.values.nbytes // max(1, stored.rows) * len(rows))
@@ -156,7 +167,7 @@ def make_payload(weight: Stored | torch.Tensor, format: str, code: RowCode = UNQ
         making.take(0, weight)
     else:
         size = min(max(stored.rows * row_bytes(stored) // 32, _LEAST_PIECE), _MOST_PIECE)
-        for piece, _ in filled(((piece, None) for piece in making.pieces(size)), size):
+        for piece, _ in filled(((piece, None) for piece in making.pieces(size)), size, _ahead(size)):
             making.take(piece.start, piece.into)
     qweight, scale, is_finite = making.result()
     if not is_finite:

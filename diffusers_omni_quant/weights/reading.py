@@ -18,8 +18,6 @@ from .checkpoints.stored import PLAIN_TYPES, Stored
 
 # One thread copies about 3 GB/s out of the page cache, and a disk too is fastest with several requests under way.
 THREADS = 12
-PIECES_AHEAD = 16
-_SMALL_PIECE, _SMALL_PIECES_AHEAD = 2**18, 4  # Of a small load, which is soon over and has no memory to spare.
 
 Tag = TypeVar("Tag")
 
@@ -89,12 +87,11 @@ class _Lane:
             self._last_upload.record(torch.cuda.current_stream(piece.into.device))
 
 
-def filled(pieces: Iterable[tuple[Piece, Tag]], usual_size: int) -> Generator[tuple[Piece, Tag]]:
+def filled(pieces: Iterable[tuple[Piece, Tag]], usual_size: int, ahead: int) -> Generator[tuple[Piece, Tag]]:
     """Each piece in its turn, once it is filled or, on a GPU, once its copy is queued on the current stream.
 
     The threads only read, and only what this has handed them. So they stop when the caller does.
     """
-    ahead = PIECES_AHEAD if usual_size > _SMALL_PIECE else _SMALL_PIECES_AHEAD
     lanes = deque(_Lane(usual_size) for _ in range(ahead))
     under_way: deque[tuple[Future[None], _Lane, Piece, Tag]] = deque()
 

@@ -199,7 +199,9 @@ def compile_kernels(model: Any, config: Any) -> None:
     apply_plan(blueprint, plan_online(config, blueprint, {}))
     torch.nn.Module.to(model, torch.bfloat16)
     fuse_blocks(model)
-    warming = Warming([model], map(model.get_submodule, fused_blocks(model)))
+    with torch.device("meta"):
+        decoder = random_models.vae().decoder.bfloat16()
+    warming = Warming([model], map(model.get_submodule, fused_blocks(model)), [decoder])
     warming.start(torch.device(DEVICE, 0))
     warming.wait()
 

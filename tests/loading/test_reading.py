@@ -1,5 +1,6 @@
 """A load reads on threads, ahead of its use. Neither that nor the size of its pieces changes a byte."""
 
+import functools
 import math
 import threading
 
@@ -14,6 +15,8 @@ from diffusers_omni_quant import FP8Config, GGUFConfig, INT8Config, ggml, quanti
 from diffusers_omni_quant.common.errors import InputError
 from diffusers_omni_quant.fusion import fused_blocks
 from diffusers_omni_quant.kernels.activate import activate
+from diffusers_omni_quant.kernels.groups import group_affine
+from diffusers_omni_quant.kernels.pixels import transform_pixels
 from diffusers_omni_quant.kernels.rows import finish_rows
 from diffusers_omni_quant.layers import packed_layers
 from diffusers_omni_quant.loading import warming
@@ -115,6 +118,7 @@ def test_a_pipeline_has_one_bar(is_saved, monkeypatch, tmp_path):
 def test_a_pipeline_s_kernels_all_start_to_compile_before_its_first_weight(pieces, monkeypatch):
     started = []
     monkeypatch.setattr("diffusers_omni_quant.hosts.arrival.work_device", lambda: torch.device("cuda"))
+    monkeypatch.setattr(warming, "_decoder_tasks", lambda *given: ())
     monkeypatch.setattr(warming, "_tasks", lambda *given: started.append((len(pieces), *given)) or ())
     pipeline = load_pipeline(use_safetensors=True)
     ((read, layers, blocks, _),), models = started, (pipeline.transformer, pipeline.text_encoder)
@@ -130,7 +134,7 @@ def test_an_interrupt_stops_the_threads(name, inside, checkpoint, pieces, monkey
     original = payload._Making.take if inside.endswith("take") else torch.nn.Module.__getattr__
 
     def interrupted(*args):
-        if len(pieces) > reading.PIECES_AHEAD:
+        if len(pieces) > payload._PIECES_AHEAD:
             raise KeyboardInterrupt
         return original(*args)
 
@@ -171,3 +175,22 @@ def test_the_activation_kernels_that_a_model_will_use_are_foreseen(name, checkpo
     with torch.no_grad():
         run(model, name, device, torch.bfloat16)
     assert forms == foreseen != set()
+
+
+def test_the_widths_of_a_vae_s_kernels_are_foreseen(fast_paths, device, monkeypatch):
+    forms, decoders = set(), []
+    monkeypatch.setattr(warming.Warming, "start", lambda self, device: decoders.extend(self._decoders))
+    vae = load_pipeline(use_safetensors=True).vae.to(device)
+
+    def note(operation, original, x, *others, **options):
+        forms.add((operation.name, x.shape[4], x.dtype))
+        return original(x, *others, **options)
+
+    for operation in (transform_pixels, group_affine):
+        monkeypatch.setattr(operation, "run", functools.partial(note, operation, operation.run))
+    for task in warming._decoder_tasks(decoders, device):
+        task()
+    expected, _ = set(forms), forms.clear()
+    with torch.no_grad():
+        vae.decode(torch.zeros(1, vae.config.latent_channels, 4, 4, device=device))
+    assert set() < forms <= expected
