@@ -68,12 +68,10 @@ class CompiledForward(StockForward):
         def plain(key: int | str | None, value: Any) -> Any:
             if type(value) is tuple:
                 return tuple(plain(None, each) for each in value)
-            if not isinstance(value, torch.Tensor):  # `attention_kwargs={"scale": 0.5}` arrives as an empty dict.
-                return None if type(value) is dict and not value and key in self._optional else value
-            if value.is_cpu and value.ndim > 1 and value.is_floating_point():  # As CogView4's rotary embedding is.
-                return value.to(x.device)
-            is_stream = value.ndim == x.ndim and value.shape[-1:] == x.shape[-1:]
-            return value.contiguous() if is_stream else value  # A first block often gets a view.
+            if isinstance(value, torch.Tensor):
+                return _in_plain_layout(value, x)
+            # `attention_kwargs={"scale": 0.5}` arrives as an empty dict, where other calls give None.
+            return None if type(value) is dict and not value and key in self._optional else value
 
         args = tuple(map(plain, range(len(args)), args))
         return super()._eager(args, {key: plain(key, value) for key, value in kwargs.items()})
@@ -134,6 +132,15 @@ class CompiledForward(StockForward):
         program.failure = f"torch.compile failed ({why})"
         warn_once(f"Running {name} uncompiled, and slower: {program.failure}.")
         return program.failure
+
+
+def _in_plain_layout(tensor: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    """A first block often gets its tokens as a view, and CogView4's get their rotary embedding on the CPU."""
+    if tensor.is_cpu and tensor.ndim > 1 and tensor.is_floating_point():
+        tensor = tensor.to(x.device)
+    if tensor.ndim == x.ndim and tensor.shape[-1:] == x.shape[-1:]:
+        tensor = tensor.contiguous().view(-1).view(tensor.shape)  # The views mend the stride of a batch of one.
+    return tensor.clone() if tensor.storage_offset() else tensor
 
 
 def _attributes(block: nn.Module) -> list[Any]:

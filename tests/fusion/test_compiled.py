@@ -74,12 +74,13 @@ def test_one_compile_serves_every_block_size_and_copy(device, compilations, capl
 
 
 @pytest.mark.slow
-def test_a_unet_s_blocks_are_found_inside_its_stages(device):
+def test_a_unet_s_blocks_are_found_inside_its_stages(device, compilations):
     model, stock = pair(unet, device)
     assert relative_error(run(model, 4), run(stock, 4)) < 0.01
     found = report(model).components["model"].blocks
     kinds = {name: type(module).__name__ for name, module in model.named_modules()}
     assert {each.name for each in found if each.compiled} == {n for n in kinds if kinds[n] == "BasicTransformerBlock"}
+    assert len(compilations) == 1  # The first block of each stack gets a transposed view.
     assert {each.name for each in found if each.fused} > {name for name in kinds if kinds[name] == "ResnetBlock2D"}
     assert blocks(model) == {(True, "")}
 
