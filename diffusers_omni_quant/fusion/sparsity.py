@@ -39,7 +39,7 @@ class Sparsity:
     def __call__(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         try:
             self.streams = VIDEO_TOKENS[self._kind](model, dict(zip(self._names, args, strict=False)) | kwargs)
-        except (KeyError, TypeError):  # Another model or another signature. If the call is at fault, it says so itself.
+        except (AttributeError, LookupError, TypeError):  # Another model or signature, or a call that will itself fail.
             self.streams = []
 
     @property

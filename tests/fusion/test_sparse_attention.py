@@ -9,12 +9,15 @@ import pytest
 import torch
 from peft import LoraConfig
 
-from diffusers_omni_quant import FP8Config, GGUFConfig, INT8Config, pipeline_config, quantize, report
+from diffusers_omni_quant import FP8Config, GGUFConfig, INT8Config, fit, pipeline_config, quantize, report
 from diffusers_omni_quant.cli import options
 from diffusers_omni_quant.common.errors import InputError
 from diffusers_omni_quant.fusion import attention, sparsity
+from diffusers_omni_quant.kernels.attention import sparse_attention
 from examples.benchmarks.random_calls import Sizes, call_for
 from tests.fusion import families
+from tests.placement.support import streamed, tight
+from tests.support import simulated_gpu
 from tests.support.models import build, inputs, relative_error
 from tests.support.pipelines import build_pipeline, picture
 
@@ -128,12 +131,16 @@ def test_the_report_says_what_stays_dense(device, monkeypatch):
     assert notes(model)[1].startswith("dense 8-bit attention in attn1: there are under 33 tokens")
 
 
-@pytest.fixture
-def wan(device):
+def sparse_wan(device, layers=2):
     pipe = build_pipeline("wan")
-    pipe.transformer = build("wan", num_layers=2)
+    pipe.transformer = build("wan", num_layers=layers)
     config = {"method": "fp8", "activation_scheme": "none", "attention": "sparse"}
     return quantize(pipe, {"transformer": config, "transformer_2": config}).to(device)
+
+
+@pytest.fixture
+def wan(device):
+    return sparse_wan(device)
 
 
 def sparse_calls_by_step(pipe, sparse_calls, steps, interrupt_at=None):
@@ -171,6 +178,31 @@ def test_an_interrupted_call_leaves_no_step_behind(wan, sparse_calls, device):
     assert sparse_calls_by_step(wan, sparse_calls, 5) == [0, 2, 2, 2, 2]
 
 
+def test_streamed_blocks_give_the_same_bits(sparse_calls):
+    with simulated_gpu():
+        resident = sparse_wan("cuda" if torch.cuda.is_available() else "cpu", layers=4)
+        fit(pipe := sparse_wan("cpu", layers=4), tight(pipe))
+        expected, actual = (picture(each, num_inference_steps=3, output_type="latent") for each in (resident, pipe))
+        assert streamed(pipe) and sparse_calls.called and torch.equal(actual, expected)
+
+
+def test_compiled_blocks_follow_the_step(device):
+    model = quantized(families.build("wan"), device)
+    call = call_for(model, Sizes(1, 16, 6, 2, device, torch.float32))
+
+    def early_and_late():
+        sparsity.progress.set(0, 5)
+        early = model(**call)[0]
+        sparsity.progress.set()
+        return early, model(**call)[0]
+
+    with mock.patch.object(attention, "sparse_attention", sparse_attention):
+        early, late = early_and_late()
+        model.compile_repeated_blocks(fullgraph=True, backend="aot_eager")
+        for actual, expected in zip(early_and_late(), (early, late), strict=True):
+            assert relative_error(actual, expected) < relative_error(early, late) / 3
+
+
 def test_modular_loops_and_bars_that_are_iterated_tell_the_step(wan):
     from diffusers.modular_pipelines.wan.denoise import WanDenoiseStep
 
@@ -191,7 +223,7 @@ def test_it_is_saved_copied_compiled_and_removed_with_the_model(sparse_calls, de
         sparse_calls.reset_mock()
         assert torch.equal(other(**call)[0], expected) and sparse_calls.call_args.args[7] == 0.5
         assert not other.dequantize()._forward_pre_hooks
-    with mock.patch.object(attention, "sparse_attention", sparse_calls._mock_wraps):
+    with mock.patch.object(attention, "sparse_attention", sparse_attention):
         compiled = torch.compile(model, fullgraph=True, backend="eager")
         assert relative_error(compiled(**call)[0], expected) < 1e-3
 
