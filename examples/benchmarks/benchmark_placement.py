@@ -27,6 +27,7 @@ from diffusers_omni_quant import GGUFConfig, fit, pipeline_config, report
 STEPS, GIB = 4, 2**30
 PIPELINES = {
     "dev": (random_pipelines.flux2_dev, {"height": 1024, "width": 1024}),
+    "small": (lambda work: random_pipelines.flux2_dev(work, "small", "mistral-small"), {"height": 1024, "width": 1024}),
     "edit": (random_pipelines.qwen_image_edit, {"image": PIL.Image.radial_gradient("L").convert("RGB")}),
     "wan": (random_pipelines.wan, {"height": 480, "width": 832, "num_frames": 81, "guidance_scale": 1.0}),
 }
@@ -96,6 +97,14 @@ def measure(pipeline: Any, label: str, settings: dict[str, Any], repeats: int) -
     return runs[-1][0]
 
 
+def measure_switch(pipelines: list[Any], settings: dict[str, Any]) -> None:
+    for pipeline in pipelines * 2:  # The first switch makes each one's copy in CPU memory.
+        request(pipeline, settings)
+    runs = [[request(pipeline, settings)[1] for _ in range(2)] for pipeline in pipelines * 2]
+    switched, again = map(statistics.median, zip(*runs, strict=True))
+    print(f"    a request takes {again * 1e3:.0f} ms, and {switched * 1e3:.0f} ms after the other pipeline's")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("pipeline", choices=PIPELINES)
@@ -109,6 +118,7 @@ def main() -> None:
         default="auto",
         help="how the first case starts: placed as it loads, fitted from the host or the GPU, or under group offload",
     )
+    parser.add_argument("--switch", action="store_true", help="also take turns with a second such pipeline")
     parser.add_argument("--repeats", type=int, default=3, help="timed requests after the first")
     arguments = parser.parse_args()
     if not torch.cuda.is_available():
@@ -129,6 +139,8 @@ def main() -> None:
             print(f"placed in {time.perf_counter() - start:.1f} s")
         label = f"{arguments.pipeline} {arguments.setting}, {gib} GiB {size or ''}"
         output = measure(pipeline, label, PIPELINES[arguments.pipeline][1] | size, 0 if size else arguments.repeats)
+        if arguments.switch:
+            measure_switch([pipeline, fit(load(arguments), limits)], PIPELINES[arguments.pipeline][1] | size)
         if first is None:
             first = output
         elif not size:

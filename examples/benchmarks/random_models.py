@@ -99,6 +99,8 @@ OTHERS: dict[str, Callable[[], torch.nn.Module]] = {
     "umt5": umt5,
     "wan-14b": diffusers.WanTransformer3DModel,
     "dev-eighth": flux2(1, 6),
+    "small": flux2(5, 20, num_attention_heads=24, joint_attention_dim=3840),
+    "mistral-small": lambda: mistral(layers=31, width=1280),
     "mistral-eighth": lambda: mistral(layers=5),
 }
 

@@ -84,6 +84,17 @@ def test_each_family_s_fused_blocks(device, case):
     assert streamed_bytes(model)
 
 
+@pytest.mark.slow
+def test_compiled_blocks(device):
+    torch.compiler.reset()
+    models = pair(device, num_layers=0, num_single_layers=4, room=1.5)
+    for model in models:
+        model.compile_repeated_blocks(backend="aot_eager")
+        loss_of(model, device).backward()
+    torch.testing.assert_close(*map(gradients, models))
+    assert streamed_bytes(models[1])
+
+
 def test_a_second_derivative_is_refused(device):
     _, model = pair(device)
     with pytest.raises(RuntimeError, match="streamed model has no second derivative"):
