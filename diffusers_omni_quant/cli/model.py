@@ -7,11 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from ..common.errors import InputError
+from ..hosts.diffusers.models import family_of
+from ..loading.opening import open_file
 from ..pipeline.index import saved_index
 from ..pipeline.opening import check_sources
-from ..planning.configs import suffix_of
+from ..planning.configs import GGUF_SUFFIX, suffix_of
 from ..planning.spec import with_files
 from ..reporting.preview import describe_file
+from ..weights.checkpoints.identifying import components_in
+from ..weights.sources import locate
 from .output import complain
 
 
@@ -39,7 +43,8 @@ def resolve_model(options: argparse.Namespace) -> None:
         if not (denoisers := index.denoisers()):
             raise InputError(f"{options.model} has no transformer or UNet for {reference} to stand for.")
         options.file = [*options.file, (denoisers[0], reference)]
-        if others := [name for name in index.sources if name not in dict(options.file)]:
+        given = {*dict(options.file), *_held_by(reference, index.classes[denoisers[0]])}
+        if others := [name for name in index.sources if name not in given]:
             complain(f"{options.model} supplies {', '.join(others)}. To use your own, add --file {others[0]}=REF.")
     elif options.base is not None:
         raise InputError(f"--base goes with a MODEL that is a .safetensors or .gguf file, not {options.model}.")
@@ -47,6 +52,14 @@ def resolve_model(options: argparse.Namespace) -> None:
         raise InputError(f"{options.model} is neither a pipeline's folder nor a .safetensors or .gguf file.")
     if twice := next((name for name, reference in options.file if dict(options.file)[name] != reference), None):
         raise InputError(f"{twice} is given two files.")
+
+
+def _held_by(reference: str, denoiser: type) -> list[str]:
+    """The other components that the denoiser's file supplies."""
+    if not family_of(denoiser).components:
+        return []
+    suffix = suffix_of(reference) or GGUF_SUFFIX
+    return components_in(open_file(locate(reference, suffix), suffix))
 
 
 def _base_of(reference: str) -> str:

@@ -26,6 +26,7 @@ from ..export.writing import paths_for
 from ..hosts.saving import indexed_at
 from ..pipeline.index import saved_index
 from ..pipeline.opening import check_sources, checked_pipeline, load_pipeline
+from ..pipeline.plan import PipelinePlan
 from ..placement import best_device
 from ..planning.configs import GGUFConfig
 from ..planning.spec import Spec, is_json
@@ -98,6 +99,16 @@ def _loaded(options: Namespace, spec: Spec | None) -> Any:
     return pipe
 
 
+def _to_round(options: Namespace) -> Any:
+    """With dense transformers in place of any that were published only in FP8."""
+    index = saved_index(options.model)
+    published = PipelinePlan(index, wanted=set(index.denoisers()) - dict(options.file).keys()).quantized
+    pipe = _loaded(options, None)
+    for name in published:
+        getattr(pipe, name).dequantize()
+    return pipe
+
+
 def _calibration(options: Namespace, spec: Spec | None) -> Callable[[], Any]:
     """Checks the flags now, and runs when it is called."""
     if (spec is None) == (options.size is None):
@@ -108,7 +119,7 @@ def _calibration(options: Namespace, spec: Spec | None) -> Callable[[], Any]:
     fixed: dict[str, Any] = target | {"seed": options.seed, "dtype": flags.DTYPES[options.dtype]}
     fixed |= flags.memory(options)
     is_changed = options.lora or options.file
-    return lambda: calibrate(_loaded(options, None) if is_changed else options.model, prompts, **fixed | call)
+    return lambda: calibrate(_to_round(options) if is_changed else options.model, prompts, **fixed | call)
 
 
 def _check_files(options: Namespace, names: Iterable[str]) -> None:
@@ -130,7 +141,7 @@ def _export(options: Namespace, spec: Spec, suffix: str) -> list[Path]:
     if not options.lora:
         return export(options.model, options.out, from_files, options.overwrite)
     _check_files(options, open_transformers(options.model, from_files, check))  # Before the whole pipeline loads.
-    return export(_loaded(options, None), options.out, spec, options.overwrite)
+    return export(_to_round(options), options.out, spec, options.overwrite)
 
 
 def _save_folder(model: str, make: Callable[[], Any], out: Path) -> list[Path]:

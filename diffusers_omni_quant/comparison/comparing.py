@@ -16,12 +16,14 @@ from diffusers import DiffusionPipeline
 from PIL.Image import Image
 
 from ..common.errors import InputError
-from ..hosts.models import config_of, is_pipeline, models_of
+from ..hosts.models import config_of, is_modular, is_pipeline, models_of
 from ..pipeline.arguments import check_text
 from ..pipeline.assigning import named_and_default
 from ..pipeline.calling import check_call
 from ..pipeline.in_place import plan_in_place, quantize
+from ..pipeline.index import saved_index
 from ..pipeline.loras import Lora, Source, add_loras, scaled_loras
+from ..pipeline.modular import needed_by
 from ..pipeline.opening import (
     check_offload,
     check_sources,
@@ -30,11 +32,12 @@ from ..pipeline.opening import (
     load_pipeline,
     put_on,
 )
+from ..pipeline.plan import PipelinePlan
 from ..placement import MaxMemory, Settings
-from ..planning.configs import BaseConfig
+from ..planning.configs import BaseConfig, FP8Config
 from ..planning.spec import Spec, as_config, is_json, is_ours
 from ..reporting.preview import preview
-from ..reporting.report import Report, report
+from ..reporting.report import report
 from .baseline import load_baseline, save_baseline
 from .identity import identity_of
 from .loaded import parked, twin_of
@@ -86,20 +89,17 @@ def _picture_digest(value: Any) -> str:
     return f"{value.width}x{value.height} picture {hashlib.sha256(value.tobytes()).hexdigest()[:16]}"
 
 
-def _check_baseline(described: Report, model: str) -> None:
-    for name, component in described.components.items():
-        if component.method is not None:
-            raise InputError(f"The {name} of {model} is quantized, so it is no BF16 baseline. Name the original model.")
-
-
-def _checked_folder(model: Source, configs: list[Any], settings: dict[str, Any], local_files_only: bool) -> str:
-    """The name that a baseline knows the model by."""
-    checked_pipeline(model, settings, local_files_only)
-    if not local_files_only:  # Planning may read configs and headers from the Hub.
-        _check_baseline(preview(model), os.fspath(model))
-        for config in configs:
-            preview(model, config)
-    return _one_spelling(model)
+def _baseline_of(model: Source, configs: list[Any], settings: dict[str, Any], local_files_only: bool) -> Any:
+    """The settings of the baseline, once the others are checked: None, or the exact values of what has no BF16."""
+    pipeline = checked_pipeline(model, settings, local_files_only)
+    wanted = needed_by(pipeline, settings) if is_modular(pipeline) else None
+    plan = PipelinePlan(saved_index(model, local_files_only=local_files_only), wanted=wanted)
+    if name := next((name for name in plan.saved if name not in plan.quantized and plan.foresee(name)[1]), None):
+        raise InputError(f"The {name} of {model} is quantized, so it is no BF16 baseline. Name the original model.")
+    for config in () if local_files_only else configs:  # A preview may read configs and headers from the Hub.
+        preview(model, config)
+    exact = {name: FP8Config(activation_scheme="none", fused=False) for name in plan.quantized}
+    return as_config(exact) if exact else None
 
 
 def _checked_pipeline(pipe: Any, configs: list[Any], settings: dict[str, Any], dtype: torch.dtype | None) -> str:
@@ -108,7 +108,11 @@ def _checked_pipeline(pipe: Any, configs: list[Any], settings: dict[str, Any], d
     if dtype not in (None, pipe.dtype):
         raise InputError(f"The pipeline is in {pipe.dtype}, and is not cast to {dtype}. Leave out dtype.")
     check_call(pipe, settings)
-    _check_baseline(report(pipe), "this pipeline")
+    if name := next((name for name, each in report(pipe).components.items() if each.method is not None), None):
+        raise InputError(
+            f"The {name} of this pipeline is quantized, so it is no BF16 baseline. "
+            "Name the folder or repository of the original model, and no file for its components."
+        )
     for config in configs:
         plan_in_place(pipe, config)
     return _one_spelling(name) if (name := pipe.config.get("_name_or_path")) else type(pipe).__name__
@@ -181,9 +185,10 @@ def compare(
     device, described = checked_device(device), _describe(settings)
     to_apply = [config for config in configs if not is_pipeline(config)]
     if isinstance(model, str | os.PathLike):
-        name, dtype = _checked_folder(model, to_apply, settings, local_files_only), dtype or torch.bfloat16
+        published = _baseline_of(model, to_apply, settings, local_files_only)
+        name, dtype = _one_spelling(model), dtype or torch.bfloat16
     else:
-        name, dtype = _checked_pipeline(model, to_apply, settings, dtype), model.dtype
+        published, name, dtype = None, _checked_pipeline(model, to_apply, settings, dtype), model.dtype
     inputs = {"model": name, "prompts": prompts, "seed": seed, "settings": described}
     inputs |= {"lora": _described(loras), "dtype": str(dtype).removeprefix("torch.")}
     metrics = Metrics(local_files_only)
@@ -217,7 +222,8 @@ def compare(
         else:
             if path is not None:
                 path.parent.mkdir(parents=True, exist_ok=True)
-            reference = run(None, _DTYPE_LABELS.get(dtype, str(dtype)), baseline_offload or offload)
+            label = "as published" if published else _DTYPE_LABELS.get(dtype, str(dtype))
+            reference = run(published, label, baseline_offload or offload)
             if path is not None:
                 save_baseline(path, reference, inputs, weights)
 

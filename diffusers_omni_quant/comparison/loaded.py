@@ -11,7 +11,7 @@ from torch import nn
 
 from ..common.errors import InputError
 from ..common.forwards import diffusers_hooks
-from ..hosts.models import models_of, offload_groups
+from ..hosts.models import check_loaded, models_of, offload_groups
 from ..pipeline.placing import remove_offload_hooks
 from ..placement import is_placed, park
 
@@ -22,6 +22,7 @@ def parked(pipe: Any) -> Iterator[None]:
     models = {name: model for name, model in models_of(pipe).items() if not is_placed(model)}
     places = {name: {parameter.device for parameter in model.parameters()} for name, model in models.items()}
     for name, devices in places.items():
+        check_loaded(models[name], name)
         if offload_groups(models[name]) or len(devices) > 1 or any(device.type == "meta" for device in devices):
             raise InputError(f"{name} is offloaded or split by layer, so it cannot be copied. Name its folder instead.")
     for name, model in models_of(pipe).items():

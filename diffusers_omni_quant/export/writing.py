@@ -53,8 +53,11 @@ def finite(name: str, stored: Stored, dtype: torch.dtype) -> torch.Tensor:
 
 
 def with_extras(transformer: Transformer, family: Family) -> dict[str, Stored]:
-    """The model's tensors, with the markers and the buffers that ComfyUI looks for."""
+    """The model's tensors, with its companions', and the markers and the buffers that ComfyUI looks for."""
     model = transformer.model
     flags = {marker: torch.zeros(0) for marker, setting in family.flags.items() if model.config.get(setting)}
     buffers = {name: model.get_buffer(name).float() for name in family.exported_buffers}
-    return transformer.tensors() | {name: in_memory(tensor) for name, tensor in (flags | buffers).items()}
+    extras = {name: in_memory(tensor) for name, tensor in (flags | buffers).items()}
+    for module, tensors in transformer.companions.items():
+        extras |= {f"{module}.{name}": stored.unpacked() for name, stored in tensors().items()}
+    return transformer.tensors() | extras

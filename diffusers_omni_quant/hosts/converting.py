@@ -28,7 +28,7 @@ from ..weights.checkpoints.stored import Stored
 from ..weights.payload import make_payload
 from .diffusers import models as diffusers_models
 from .diffusers.quantizer import OmniDiffusersQuantizer
-from .models import config_of, offload_groups
+from .models import check_loaded, config_of, offload_groups
 from .quantizer import Job
 from .transformers import models as transformers_models
 from .transformers.quantizer import OmniTransformersQuantizer
@@ -42,6 +42,7 @@ def job_of(model: Any) -> Job | None:
 
 def check_convertible(name: str, model: Any, request: Any = None) -> None:
     """Raises for a model whose layers cannot be replaced. It may be quantized only by this same `request`."""
+    check_loaded(model, name)
     modules, job = list(model.modules()), job_of(model)
     is_another = config_of(model) is not None and (job is None or job.request != request)
     obstacles = {

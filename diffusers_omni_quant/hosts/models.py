@@ -8,6 +8,7 @@ from typing import Any
 from diffusers.configuration_utils import FrozenDict
 from torch import nn
 
+from ..common.errors import InputError
 from ..common.forwards import diffusers_hooks
 from ..common.private import private
 from ..planning.configs import BaseConfig
@@ -59,6 +60,16 @@ def offload_groups(model: nn.Module) -> list[Any]:
     """The groups of weights that diffusers' group offloading moves, if it is on."""
     hooks = (diffusers_hooks(module).get("group_offloading") for module in model.modules())
     return [hook.group for hook in hooks if hook is not None]
+
+
+def check_loaded(model: nn.Module, label: str) -> None:
+    """diffusers leaves what a checkpoint lacks on the meta device. So does offloading, but that has its hooks."""
+    empty = next((name for name, parameter in model.named_parameters() if parameter.is_meta), None)
+    if empty and not any(hasattr(module, "_hf_hook") for module in model.modules()):
+        raise InputError(
+            f"{label} was loaded without some of its weights, such as {empty}. If it was published in FP8, as "
+            "Ideogram 4 was, only this package reads it: give from_pretrained a quantization_config of this package."
+        )
 
 
 def ignored_tensors(model: nn.Module) -> tuple[str, ...]:

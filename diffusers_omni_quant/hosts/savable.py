@@ -15,7 +15,7 @@ from ..layers import Absent, PackedWeight
 from ..layers.joined import JOINS
 from ..planning.configs import BaseConfig
 from ..planning.plan import Plan
-from .models import config_of, offload_groups
+from .models import check_loaded, config_of, offload_groups
 
 dequantized: WeakSet[nn.Module] = WeakSet()
 """These are plain models again, and may be saved over the folders that they came from."""
@@ -38,6 +38,7 @@ def check_savable(model: Any, label: str) -> None:
             f"{label} has adapters attached, and would not load again. Call unload_lora_weights() "
             "before saving, after fuse_lora() if their effect should stay."
         )
+    check_loaded(model, label)
     state = model.state_dict()
     # transformers fetches what its own device map has offloaded. Group offloading to disk leaves uninitialized memory.
     fetches = is_transformers and len(set(getattr(model, "hf_device_map", {}).values())) > 1

@@ -6,7 +6,8 @@ over t in [0, 1], stands for the time embedder and the SiLU after it.
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Self
 
 import torch
 from torch import nn
@@ -40,6 +41,15 @@ class TimeTable(nn.Module):
 
     def forward(self, shares: torch.Tensor) -> torch.Tensor:
         return (shares[..., None] * self.table).sum(-2)  # Autocast and TF32 would round a matrix product.
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        """A cast of the model only moves the table, since neighbouring rows differ by less than bfloat16 can tell."""
+
+        def uncast(tensor: torch.Tensor) -> torch.Tensor:
+            result = fn(tensor)
+            return result if result.dtype == tensor.dtype else tensor.to(result.device)
+
+        return super()._apply(uncast, recurse)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         """peft would pass over an adapter's layer that the model lacks."""

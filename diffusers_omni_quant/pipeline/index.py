@@ -132,8 +132,8 @@ def saved_pipeline(location: Any, local_files_only: bool = False) -> Any:
     return modular.from_pretrained(location, **options)
 
 
-def saved_index(location: Any, dtype: torch.dtype | None = None) -> Index:
-    hub = {"local_files_only": is_out_of_reach(location)}
+def saved_index(location: Any, dtype: torch.dtype | None = None, local_files_only: bool = False) -> Index:
+    hub = {"local_files_only": local_files_only or is_out_of_reach(location)}
     if is_modular(pipeline := saved_pipeline(location, **hub)):
         return modular_index(pipeline, hub | {"dtype": dtype})
     entries = pipeline.load_config(os.fspath(location), **hub)

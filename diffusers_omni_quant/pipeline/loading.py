@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextvars import ContextVar
 from typing import Any
 
 import diffusers
@@ -43,6 +44,18 @@ _PLAIN_OPTIONS = {
     *("subfolder", "variant", "revision", "use_safetensors", "low_cpu_mem_usage", "dtype", *_PLACEMENT_ARGUMENTS),
     *("token", "cache_dir", "local_files_only", "force_download", "proxies"),
 }
+
+_is_own_load = ContextVar("is_own_load", default=False)
+
+
+@contextlib.contextmanager
+def own_loads() -> Iterator[None]:
+    """Meanwhile a pipeline is planned even with no settings, since it may have files that only this package reads."""
+    token = _is_own_load.set(True)
+    try:
+        yield
+    finally:
+        _is_own_load.reset(token)
 
 
 def _load_model(plan: PipelinePlan, name: str, placement: Placement | None) -> Any:
@@ -88,7 +101,7 @@ def _from_pretrained(original: Callable[..., Any], cls: Any, /, *args: Any, **kw
     settings, device_map = kwargs.get("quantization_config"), kwargs.get("device_map")
     if isinstance(settings, BaseConfig):
         raise InputError("A pipeline takes pipeline_config(config), or a PipelineQuantizationConfig that holds it.")
-    if not (is_ours(settings) or device_map == "auto"):
+    if not (is_ours(settings) or device_map == "auto" or _is_own_load.get()):
         pipeline = original(cls, *args, **kwargs)
         fuse_vaes(pipeline)  # Its denoiser may have been saved quantized, or passed in.
         return pipeline
@@ -182,7 +195,8 @@ def _dispatch(pipeline: Any, devices: Mapping[str, Any]) -> None:
 def _concerns_us(kwargs: Mapping[str, Any]) -> bool:
     settings = kwargs.get("quantization_config")
     named = settings.values() if isinstance(settings, Mapping) else [settings]
-    return kwargs.get("device_map") == "auto" or is_ours(settings) or any(isinstance(c, BaseConfig) for c in named)
+    is_set = is_ours(settings) or any(isinstance(config, BaseConfig) for config in named)
+    return is_set or kwargs.get("device_map") == "auto" or _is_own_load.get()
 
 
 def _keep_for_load_components(original: Callable[..., Any], cls: type, /, *args: Any, **kwargs: Any) -> Any:

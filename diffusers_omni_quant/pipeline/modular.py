@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from .index import component_specs, modular_index
+from .loading import own_loads
 
 _OPTIONAL_STEP = "prompt_upsampler"  # It only rewrites the prompt.
 
@@ -33,7 +34,7 @@ def load_modular(pipeline: Any, location: str, call: Mapping[str, Any] | None, o
 
     for name in (name for name in names if name not in models):  # These are quick.
         load(name)
-    if options.keys() & {"quantization_config", "device_map"}:
+    with own_loads():
         pipeline.load_components([name for name in names if name in models], **options)
     for name in (name for name in names if getattr(pipeline, name) is None):
         load(name)

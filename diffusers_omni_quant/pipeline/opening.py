@@ -13,13 +13,14 @@ import torch
 from diffusers import DiffusionPipeline
 
 from ..common.errors import InputError
-from ..hosts.models import is_modular
+from ..hosts.models import check_loaded, is_modular, models_of
 from ..hosts.refusals import refusals_as_mistakes
 from ..placement import MaxMemory, best_device
 from ..placement.limits import parse_limits
 from ..planning.spec import Spec, as_config
 from .calling import check_call
 from .index import is_out_of_reach, saved_index, saved_pipeline
+from .loading import own_loads
 from .loras import Source, add_loras, check_experts, scaled_loras
 from .modular import load_modular
 from .placing import fit
@@ -119,7 +120,10 @@ def load_pipeline(
     if is_modular(pipe := saved_pipeline(model, options["local_files_only"])):
         pipe = load_modular(pipe, os.fspath(model), call, options)
     else:
-        pipe = DiffusionPipeline.from_pretrained(os.fspath(model), **options)
+        with own_loads():
+            pipe = DiffusionPipeline.from_pretrained(os.fspath(model), **options)
+    for name, each in models_of(pipe).items():  # Another library's config leaves the reading to diffusers.
+        check_loaded(each, name)
     add_loras(pipe, loras, local_files_only)
     return pipe
 

@@ -19,7 +19,7 @@ from ..common.errors import InputError
 from ..common.private import private
 from ..hosts import patches, training
 from ..hosts.deferring import is_deferring
-from ..hosts.models import is_pipeline, models_of, offload_groups
+from ..hosts.models import check_loaded, is_pipeline, models_of, offload_groups
 from ..hosts.wrapping import wrap
 from ..layers import packed_layers
 from ..placement import MaxMemory, Placement, Settings
@@ -62,6 +62,7 @@ def remove_offload_hooks(pipeline: Any) -> None:
 def finish(pipeline_or_model: Any, settings: Settings, planned: Placement | None = None) -> None:
     models = models_of(pipeline_or_model)
     for name, model in models.items():
+        check_loaded(model, name)
         if offload_groups(model):
             raise InputError(
                 f"{name} is under diffusers' group offload, which cannot be undone. Load it again without."

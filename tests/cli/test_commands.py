@@ -105,6 +105,12 @@ def test_a_fault_of_the_package_is_not_passed_off_as_a_mistake(omni_quant, monke
         omni_quant("generate", MODEL, *DRAW, "--quantization", "fp8")
 
 
+def test_what_a_pipeline_s_processor_refuses_is_a_mistake(omni_quant):
+    Image.new("RGB", (32, 32)).save("small.png")
+    outcome = omni_quant("generate", MODEL, *DRAW, "--image", "small.png")
+    assert outcome.code == 2 and "Image too small" in outcome.err
+
+
 def test_a_prompt_s_control_characters_stay_out_of_the_terminal(omni_quant):
     outcome = omni_quant(
         "compare", MODEL, "--prompt", "red\x1b[2J", *DRAW[2:], "--quantization", "int8", "--max-lpips", 1

@@ -56,6 +56,9 @@ def test_the_pruned_model_runs_fused_and_computes_what_its_table_says(twin, load
         assert relative_error(run(model, timestep), run(twin, timestep)) < bound
     assert model.time_embedder.table.dtype == torch.float32
     assert [block.fused for block in report(model).components["model"].blocks] == [True, True]
+    table = model.time_embedder.table.clone()
+    assert torch.equal(model.to(torch.bfloat16).time_embedder.table, table)
+    assert relative_error(run(model), run(twin)) < 0.02
 
 
 def test_it_saves_streams_and_exports(load, fast_paths, tmp_path):

@@ -5,8 +5,12 @@ import json
 import diffusers
 import pytest
 import torch
+from PIL import Image
 
-from diffusers_omni_quant import pipeline_config, report
+from diffusers_omni_quant import calibrate, compare, export_gguf, fit, pipeline_config, quantize, report
+from diffusers_omni_quant.cli import main
+from diffusers_omni_quant.pipeline.opening import load_pipeline
+from tests.comparison.support import offline, random_backbone  # noqa: F401
 from tests.support import recorded as r
 from tests.support.models import relative_error
 from tests.support.pipelines import build_pipeline, tokenizer
@@ -84,6 +88,67 @@ def test_ideogram_s_official_folder_draws_what_its_values_do(ideogram, spec, pla
             assert_same(Layout()(model.dequantize().cpu()), Layout()(getattr(twin, name)))
 
 
+CALL = {"height": 32, "width": 32, "num_inference_steps": 2, "max_sequence_length": 24, "guidance_schedule": [3.0, 3.0]}
+FLAGS = ["--dtype", "float32", "--height", "32", "--width", "32", "--steps", "2"]
+FLAGS += ["--set", "max_sequence_length=24", "--set", "guidance_schedule=[3.0, 3.0]"]
+
+
+@pytest.fixture
+def official(ideogram, monkeypatch, tmp_path):
+    monkeypatch.setattr(f"{type(ideogram[1]).__module__}.QWEN3_VL_ACTIVATION_LAYERS", (0, 1))
+    monkeypatch.chdir(tmp_path)
+    return ideogram
+
+
+def twin_s_picture(twin):
+    return twin("a fox", generator=torch.Generator().manual_seed(0), **CALL).images[0]
+
+
+def distance(picture, other):
+    return (torch.tensor(list(picture.tobytes())) - torch.tensor(list(other.tobytes()))).abs().float().mean()
+
+
+def test_ideogram_is_read_right_with_no_setting_and_no_placement(official):
+    folder, twin = official
+    assert main(["generate", str(folder), "--prompt", "a fox", "--offload", "model", *FLAGS]) == 0
+    assert distance(Image.open("picture.png"), twin_s_picture(twin)) < 2
+
+
+def test_ideogram_is_compared_with_its_published_values(official):
+    folder, twin = official
+    result = compare(folder, "Q4_0", "a fox", dtype=torch.float32, device="cpu", local_files_only=True, **CALL)
+    assert result.to_dict()["baseline"]["label"] == "as published"
+    assert distance(result._baseline.frames[0][0], twin_s_picture(twin)) < 0.01
+    assert result.to_dict()["runs"][0]["scores"][0]["psnr"] < 60
+
+
+@pytest.mark.parametrize("flags", [("int8", "--out", "o.safetensors"), ("Q8_0", "--out", "o.gguf", "--calibrate", "p")])
+def test_ideogram_is_exported_with_a_lora(official, flags, tmp_path):
+    (folder, twin), name = official, "layers.0.attention.to_v"
+    weight = twin.transformer.get_submodule(name).weight
+    down, up = torch.randn(2, weight.shape[1]) / 4, torch.randn(len(weight), 2) / 4
+    lora = {f"transformer.{name}.lora_A.weight": down, f"transformer.{name}.lora_B.weight": up}
+    write_safetensors(tmp_path / "lora.safetensors", lora)
+    (tmp_path / "p").write_text("a fox")
+    call = FLAGS if "--calibrate" in flags else []
+    assert main(["quantize", str(folder), "--lora", "lora.safetensors", "--quantization", *flags, *call]) == 0
+    found = load_pipeline(folder, flags[2], dtype=torch.float32).transformer.dequantize().get_submodule(name).weight
+    assert relative_error(found, weight + up @ down) < 0.02 < relative_error(found, weight)
+
+
+def test_what_diffusers_alone_made_of_ideogram_is_refused_with_the_remedy(official):
+    pipe = diffusers.DiffusionPipeline.from_pretrained(official[0], dtype=torch.float32)
+    for call in (
+        lambda: quantize(pipe, "fp8"),
+        lambda: fit(pipe),
+        lambda: export_gguf(pipe, "o.gguf", quant_type="Q8_0"),
+        lambda: calibrate(pipe, quant_type="Q8_0"),
+        lambda: compare(pipe, "int8", "a fox"),
+    ):
+        with pytest.raises(ValueError, match=r"loaded without some of its weights.* quantization_config"):
+            call()
+
+
 @pytest.fixture(scope="module")
 def anima(tmp_path_factory):
     """The base's folder, and the parts of a fine-tune that changed the conditioner too."""
@@ -130,3 +195,32 @@ def test_so_it_does_when_components_load_one_by_one(anima, first):
     pipe.load_components([first], **settings)
     pipe.load_components()
     assert_same(Layout()(pipe.text_conditioner), Layout()(twin.text_conditioner))
+
+
+def conditioner_in(folder, file):
+    return Layout()(load_pipeline(folder, str(file), dtype=torch.float32).text_conditioner)
+
+
+@pytest.mark.filterwarnings("ignore:The file keeps the diffusers names")
+@pytest.mark.parametrize(("spec", "name"), [("int8", "o.safetensors"), ("Q8_0", "o.gguf")])
+def test_an_exported_anima_keeps_its_conditioner(anima, spec, name, tmp_path, capsys):
+    (folder, twin, _), out = anima, tmp_path / name
+    tensors = r.ANIMA(twin.transformer) | r.CONDITIONER(twin.text_conditioner)
+    file = write_safetensors(tmp_path / "tuned.safetensors", tensors)
+    assert main(["quantize", str(file), "--base", str(folder), "--quantization", spec, "--out", str(out)]) == 0
+    assert "supplies" in (note := capsys.readouterr().err) and "text_conditioner" not in note
+    assert_same(conditioner_in(folder, out), Layout()(twin.text_conditioner))
+
+
+@pytest.mark.filterwarnings("ignore:The file keeps the diffusers names")
+@pytest.mark.parametrize("source", ["loaded", "folder", "quantized", "saved quantized"])
+def test_the_conditioner_is_exported_from_wherever_the_pipeline_has_it(anima, source, tmp_path):
+    folder, twin, _ = anima
+    pipe, quant_type = load_pipeline(folder, dtype=torch.float32), None if "quantized" in source else "Q8_0"
+    pipe.text_conditioner.load_state_dict(twin.text_conditioner.state_dict())
+    if quant_type is None:
+        quantize(pipe, {"transformer": "Q8_0", "text_conditioner": "int8"})
+    pipe.save_pretrained(str(tmp_path / "tuned"), overwrite_modular_index=True)
+    given = pipe if source in ("loaded", "quantized") else tmp_path / "tuned"
+    found = conditioner_in(folder, export_gguf(given, tmp_path / "o.gguf", quant_type=quant_type))
+    assert_same(found, Layout()(pipe.text_conditioner if quant_type else pipe.text_conditioner.dequantize()))
