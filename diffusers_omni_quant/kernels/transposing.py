@@ -12,7 +12,7 @@ from .launcher import Launcher
 from .rows import RowCode, finish_rows, round_to
 from .runtime import Operation, jit, tl
 
-COLUMNS, WARPS = 64, 4
+COLUMNS, WARPS, TILES = 64, 4, 2
 _ROWS = 256  # Of one program: four runs of 64, which is the largest rotation.
 
 
@@ -31,38 +31,40 @@ def _signs(ROTATION: tl.constexpr) -> tl.tensor:
 
 
 @jit
+def _rotated_run(codes: tl.tensor, inside: tl.tensor, signs: tl.tensor, left: tl.tensor) -> tl.tensor:
+    tile = tl.load(codes, mask=(tl.arange(0, 64) < left)[:, None] & inside[None, :], other=0.0)
+    return tl.dot(tile.to(tl.float16).T, signs)
+
+
+@jit
 def transpose_kernel(
     out: tl.tensor, peaks: tl.tensor, scales: tl.tensor, codes: tl.tensor, depth: tl.tensor, width: tl.tensor,
-    ROTATION: tl.constexpr, ROUND: tl.constexpr, COLUMNS: tl.constexpr,
+    ROTATION: tl.constexpr, ROUND: tl.constexpr, COLUMNS: tl.constexpr, TILES: tl.constexpr,
 ) -> None:  # fmt: skip
     """Runs twice: for the peaks, and then to round. Tensor cores rotate and transpose at once, and exactly."""
-    columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
-    rows = tl.program_id(1) * 256 + tl.arange(0, 64)
-    signs, inside = _signs(ROTATION), columns < width
-    codes += tl.program_id(1).to(tl.int64) * 256 * width + tl.arange(0, 64)[:, None] * width + columns[None, :]
-    runs = ()
-    for run in tl.static_range(4):
-        tile = tl.load(codes + 64 * run * width, mask=(rows + 64 * run < depth)[:, None] & inside[None, :], other=0.0)
-        runs += (tl.dot(tile.to(tl.float16).T, signs),)  # type: ignore[assignment]
-    if ROTATION == 256:
-        a, b, c, d = runs  # type: ignore[misc]
-        runs = (a + b) + (c - d), (a + b) - (c - d), (c + d) + (a - b), (c + d) - (a - b)  # type: ignore[assignment]
-    if ROUND:
-        peak = tl.maximum(tl.load(peaks + columns, mask=inside, other=1.0), 1e-20)
-        if tl.program_id(1) == 0:
-            tl.store(scales + columns, peak * (ROTATION**-0.5 / 127), mask=inside)
-        factors = tl.div_rn(127.0, peak)[:, None]
-        out += columns.to(tl.int64)[:, None] * depth + rows[None, :]
-        for run in tl.static_range(4):
-            stored = inside[:, None] & (rows + 64 * run < depth)[None, :]
-            tl.store(out + 64 * run, round_to(runs[run] * factors, tl.int8), mask=stored)
-    else:
-        greatest = tl.maximum(
-            tl.maximum(tl.abs(runs[0]), tl.abs(runs[1])), tl.maximum(tl.abs(runs[2]), tl.abs(runs[3]))
-        )
-        # Floats that are not negative have the order of their bits.
-        bits = tl.max(greatest, 1).to(tl.int32, bitcast=True)
-        tl.atomic_max(peaks.to(tl.pointer_type(tl.int32)) + columns, bits, mask=inside, sem="relaxed")
+    top, rows, signs = tl.program_id(1) * 256, tl.arange(0, 64), _signs(ROTATION)
+    codes += top.to(tl.int64) * width + rows[:, None] * width
+    for tile in range(TILES):
+        columns = (tl.program_id(0) * TILES + tile) * COLUMNS + tl.arange(0, COLUMNS)
+        inside, source = columns < width, codes + columns[None, :]
+        a = _rotated_run(source, inside, signs, depth - top)
+        b = _rotated_run(source + 64 * width, inside, signs, depth - top - 64)
+        c = _rotated_run(source + 128 * width, inside, signs, depth - top - 128)
+        d = _rotated_run(source + 192 * width, inside, signs, depth - top - 192)
+        if ROTATION == 256:
+            a, b, c, d = (a + b) + (c - d), (a + b) - (c - d), (c + d) + (a - b), (c + d) - (a - b)
+        if ROUND:
+            peak = tl.maximum(tl.load(peaks + columns, mask=inside, other=1.0), 1e-20)
+            tl.store(scales + columns, peak * (ROTATION**-0.5 / 127), mask=inside & (top + columns * 0 == 0))
+            factors, runs = (127.0 / peak)[:, None], (a, b, c, d)
+            target = out + columns.to(tl.int64)[:, None] * depth + (top + rows)[None, :]
+            for run in tl.static_range(4):
+                stored = inside[:, None] & (rows < depth - top - 64 * run)[None, :]
+                tl.store(target + 64 * run, round_to(runs[run] * factors, tl.int8), mask=stored)
+        else:
+            greatest = tl.max(tl.maximum(tl.maximum(tl.abs(a), tl.abs(b)), tl.maximum(tl.abs(c), tl.abs(d))), 1)
+            bits = greatest.to(tl.int32, bitcast=True)  # Floats that are not negative have the order of their bits.
+            tl.atomic_max(peaks.to(tl.pointer_type(tl.int32)) + columns, bits, mask=inside, sem="relaxed")
 
 
 _launcher = Launcher(transpose_kernel)
@@ -74,9 +76,9 @@ def _launch(codes: torch.Tensor, rotation: int) -> tuple[torch.Tensor, torch.Ten
         raise ValueError(f"{depth} rows cannot be rotated in runs of {rotation}.")
     out = torch.empty(width, depth, dtype=torch.int8, device=device)
     peaks = torch.zeros(width, dtype=torch.float32, device=device)
-    scales, codes, grid = torch.empty_like(peaks), codes.contiguous(), (-(-width // COLUMNS), -(-depth // _ROWS), 1)
+    scales, codes, grid = torch.empty_like(peaks), codes.contiguous(), (-(-width // (COLUMNS * TILES)), -(-depth // _ROWS), 1)
     for rounds in (False, True):
-        _launcher(grid, WARPS, out, peaks, scales, codes, depth, width, rotation, rounds, COLUMNS)
+        _launcher(grid, WARPS, out, peaks, scales, codes, depth, width, rotation, rounds, COLUMNS, TILES)
     return out, scales
 
 

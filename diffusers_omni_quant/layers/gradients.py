@@ -13,6 +13,7 @@ from ..kernels.gradients import carrier, first_order
 from ..kernels.rows import RowCode
 from ..products import Activations, LowRank, Update
 from ..products.backward import as_update, decoded, input_gradient
+from ..products.low_rank import joined
 
 
 def scaled(values: torch.Tensor, factors: torch.Tensor | None) -> torch.Tensor:
@@ -67,24 +68,29 @@ class _Products(torch.autograd.Function):
     def backward(ctx: Any, *gradients: torch.Tensor | None) -> tuple[Any, ...]:
         (codes, scales, *saved), (_, for_input, *needs) = ctx.saved_tensors, ctx.needs_input_grad
         found: list[torch.Tensor | None] = [None] * len(needs)
-        total = x = None
-        for at, gradient in enumerate(gradients):
-            if gradient is None:
-                continue
-            qweight, scale, down, hidden, up = saved[5 * at : 5 * at + 5]
-            (for_bias, for_down, for_up), rows = needs[3 * at : 3 * at + 3], gradient.flatten(0, 1)
-            of_hidden = None if up is None else rows @ up
-            if for_down and x is None:
-                x = decoded(codes, scales, ctx.code, gradient.dtype)
-            found[3 * at : 3 * at + 3] = (
-                rows.sum(0) if for_bias else None,
-                of_hidden.t() @ x if for_down else None,
-                rows.t() @ hidden.flatten(0, 1) if for_up else None,
-            )
-            if for_input:
-                update = None if up is None else as_update(of_hidden.view(hidden.shape), down, ctx.code)
-                part = input_gradient(gradient, ctx.formats[at], Payload(qweight, scale), ctx.code, update)
-                total = part if total is None else total.add_(part)
+        live = [(at, gradient) for at, gradient in enumerate(gradients) if gradient is not None]
+        of_hidden, downs = [], {}
+        for at, gradient in live:
+            (down, hidden, up), rows = saved[5 * at + 2 : 5 * at + 5], gradient.flatten(0, 1)
+            if needs[3 * at]:
+                found[3 * at] = rows.sum(0)
+            if needs[3 * at + 2]:
+                found[3 * at + 2] = rows.t() @ hidden.flatten(0, 1)
+            if down is not None:
+                of_hidden.append(gradient @ up)
+                downs[3 * at + 1] = down
+        # The down projections read one input, so from here on they count as one.
+        total = update = None
+        if downs:
+            of_all, down = joined(of_hidden, 2), joined(list(downs.values()), 0)
+            update = as_update(of_all, down, ctx.code) if for_input else None
+        if downs and codes is not None:
+            of_down = (of_all.flatten(0, 1).t() @ decoded(codes, scales, ctx.code, of_all.dtype)).to(down.dtype)
+            for at, part in zip(downs, of_down.split_with_sizes(list(map(len, downs.values()))), strict=True):
+                found[at] = part
+        for at, gradient in live if for_input else ():
+            part = input_gradient(gradient, ctx.formats[at], Payload(*saved[5 * at : 5 * at + 2]), ctx.code, update)
+            total, update = part if total is None else total.add_(part), None
         return None, total, *found
 
 
@@ -109,7 +115,7 @@ def _as_one(terms: Sequence[LowRank], device: torch.device) -> list[LowRank]:
     for _, up, scaling in terms:
         is_one = not isinstance(scaling, torch.Tensor) and scaling == 1
         ups.append((up if is_one else up * scaling).to(device))
-    return [LowRank(downs[0], ups[0]) if len(terms) == 1 else LowRank(torch.cat(downs), torch.cat(ups, 1))]
+    return [LowRank(joined(downs, 0), joined(ups, 1))]
 
 
 def multiply_with_gradients(

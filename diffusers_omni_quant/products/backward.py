@@ -24,7 +24,7 @@ def input_gradient(
     """`gradient @ weight`, rotated as the input's rows are in `code`, plus the update."""
     assert code.dtype is not None
     codes, scales = format.operand(weight, code)
-    codes, hidden, up = codes.view(code.dtype), *(update or (None, None))
+    codes, (hidden, up) = codes.view(code.dtype), update or (None, None)
     if _INT8.obstacle((codes.shape[1], codes.shape[0]), gradient.device):
         return add_update(gradient @ decoded(codes, scales, RowCode(code.dtype), gradient.dtype), hidden, up)
     rotation = group_for(len(codes))

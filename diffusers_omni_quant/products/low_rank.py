@@ -40,7 +40,7 @@ def add_low_rank(out: torch.Tensor, x: torch.Tensor, terms: Sequence[LowRank]) -
     return out
 
 
-def _joined(tensors: list[torch.Tensor], dim: int) -> torch.Tensor:
+def joined(tensors: list[torch.Tensor], dim: int) -> torch.Tensor:
     return tensors[0] if len(tensors) == 1 else torch.cat(tensors, dim)
 
 
@@ -59,9 +59,9 @@ def project_down(
 ) -> list[Update | None]:
     """What each of several layers has to add for its terms, from one pass over their input."""
     terms, device = [term for terms in terms_by_layer for term in terms], x.values.device
-    downs, scales = quantize_tokens(_joined([term.down.to(device) for term in terms], 0)[None], *code)
+    downs, scales = quantize_tokens(joined([term.down.to(device) for term in terms], 0)[None], *code)
     _scale_rows(scales, terms)
     hidden = product.gemm(*x.in_code(code), downs[0], scales, None, x.dtype)
-    ups = [_joined([term.up.to(device, x.dtype) for term in terms], 1) if terms else None for terms in terms_by_layer]
+    ups = [joined([term.up.to(device, x.dtype) for term in terms], 1) if terms else None for terms in terms_by_layer]
     parts = hidden.split_with_sizes([0 if up is None else up.shape[1] for up in ups], -1) if len(ups) > 1 else [hidden]
     return [None if up is None else Update(part, up) for part, up in zip(parts, ups, strict=True)]
