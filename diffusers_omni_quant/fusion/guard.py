@@ -23,6 +23,7 @@ from .attention import dispatch_attention_fn
 from .fingerprint import fingerprint
 from .forward import BlockForward, warn_once
 from .projection import is_hooked, projection_obstacle
+from .recomputing import as_one_node, checkpoint_pass
 
 Structure = tuple[tuple[str, type, "Structure"], ...]
 # Without gradients, tracking a fused forward's views would take a tenth of a small block's time on the CPU.
@@ -105,6 +106,7 @@ class FusedForward(BlockForward):
         # The kinds of arguments on which it has agreed with the stock forward. None if that is one that it knows.
         is_known = fingerprint(type(block), fusion.replaces) in fusion.fingerprints
         self.agreed: set[tuple[Any, ...]] | None = None if is_known else set()
+        self._was_one_node = False
 
     def obstacle(self, device: torch.device) -> str | None:
         return (
@@ -115,6 +117,18 @@ class FusedForward(BlockForward):
 
     def _traced(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self._guarded(args, kwargs)
+
+    def _eager(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not (torch.is_grad_enabled() and self.has_backward):
+            return super()._eager(args, kwargs)
+        block, result, current = self.owner.module, None, checkpoint_pass()
+        # One node's backward pass runs outside the block's hooks, which may be what fetches its weights.
+        is_bare = block.forward is self and not (block._forward_pre_hooks or block._forward_hooks)
+        if self._was_one_node if current == "again" else (current and is_bare and self.may_replay):
+            result = as_one_node(block, self._guarded, self.replays, (args, kwargs))
+        if current != "again":
+            self._was_one_node = result is not None
+        return self._guarded(args, kwargs) if result is None else result
 
     def _attempt(self, x: torch.Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if x.ndim not in self.axes or x.dtype == torch.float64 or x.numel() == 0:

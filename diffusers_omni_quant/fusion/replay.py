@@ -1,6 +1,7 @@
 """Replays a block as a CUDA graph where the GPU would otherwise wait for Python.
 
 Timing decides where that is. It cannot change a result, since a graph is kept only if it gives the same bits.
+A backward pass never does, even without a graph, and has to come close.
 """
 
 from __future__ import annotations
@@ -29,6 +30,7 @@ _REMEMBERED = 8  # Kinds of call, for each block.
 _BUSY = 0.7  # Launching takes at least this share of a call that a graph might shorten.
 _REST = 100  # Calls that pass before a block that was left alone is timed again.
 _CAPTURE_COST = 3  # In calls.
+_CLOSE = 0.05  # Of a gradient's norm. One last bit that differs changes how later products round.
 # Other code may have effects that a replay would leave out.
 _LIBRARIES = ("torch.", "diffusers.", "transformers.", "peft.", "diffusers_omni_quant.")
 _MODELS = ("torch.nn.", "diffusers.", "transformers.")
@@ -92,7 +94,7 @@ class Replays:
         self.failure: str | None = None
         self._known: OrderedDict[State, _Replay | int] = OrderedDict()  # A graph, or the calls that went without.
         self._rests: dict[State, float] = {}
-        self._patience = 2
+        self._patience = {True: 2, False: 2}  # For forward passes, which are exact, and for backward ones.
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Replays, ()
@@ -103,7 +105,9 @@ class Replays:
     def clear(self) -> None:
         self._known.clear()
 
-    def run(self, block: nn.Module, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def run(
+        self, block: nn.Module, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any], is_exact: bool = True
+    ) -> Any:
         has_hooks = module_internals._global_forward_hooks or module_internals._global_forward_pre_hooks
         if has_hooks or torch.is_grad_enabled():
             return forward(args, kwargs)
@@ -123,8 +127,8 @@ class Replays:
                 self._known[key] = known
                 return result
             known = 0
-        if known >= self._patience:
-            return self._consider(block, forward, (args, kwargs), key)
+        if known >= self._patience[is_exact]:
+            return self._consider(block, forward, (args, kwargs), key, is_exact)
         self._remember(key, known + 1)
         return forward(args, kwargs)
 
@@ -133,7 +137,7 @@ class Replays:
         if len(self._known) > _REMEMBERED:
             self._known.popitem(last=False)
 
-    def _consider(self, block: nn.Module, forward: Forward, arguments: Any, key: State) -> Any:
+    def _consider(self, block: nn.Module, forward: Forward, arguments: Any, key: State, is_exact: bool) -> Any:
         """Make the call without a graph, and capture one for the next if it pays."""
         (call, stream, state), tensors = key, call_of(arguments)[1]
         result, launching, whole = timed(lambda: forward(*arguments), stream)
@@ -148,7 +152,7 @@ class Replays:
                 self.failure = "no CUDA graph while another thread may use the GPU"
                 return result
             replay = _Replay(forward, arguments, tensors)
-            if not _are_equal(replay(tensors), result):
+            if not _agree(replay(tensors), result, torch.equal if is_exact else _is_close):
                 raise RuntimeError("its replay gives other bits")
             saved = whole - timed(lambda: replay(tensors), stream)[2]
         except Exception as error:
@@ -158,7 +162,7 @@ class Replays:
             self._rests[call] = _REST if isinstance(error, torch.OutOfMemoryError) else math.inf
             return result
         # Each prompt length needs its own graph. It gets one when waiting has cost as much as the capture will.
-        self._patience = min(math.ceil(_CAPTURE_COST * whole / saved), _REST) if saved > 0 else _REST
+        self._patience[is_exact] = min(math.ceil(_CAPTURE_COST * whole / saved), _REST) if saved > 0 else _REST
         if saved > 0:
             self.failure, self._rests[call] = None, 0
             self._remember(key, replay)
@@ -176,6 +180,11 @@ def _require_capturable(block: nn.Module, tensors: list[torch.Tensor], state: St
         raise RuntimeError("it keeps something from call to call")
 
 
-def _are_equal(first: Any, second: Any) -> bool:
+def _is_close(actual: torch.Tensor, expected: torch.Tensor) -> bool:
+    norm = expected.float().norm()  # Under loss scaling it may have overflowed.
+    return bool(((actual.float() - expected).norm() <= _CLOSE * norm) | ~norm.isfinite())
+
+
+def _agree(first: Any, second: Any, compare: Callable[[torch.Tensor, torch.Tensor], bool]) -> bool:
     (ours, structure), (theirs, other) = tree_flatten(first), tree_flatten(second)
-    return structure == other and all(a is b or torch.equal(a, b) for a, b in zip(ours, theirs, strict=True))
+    return structure == other and all(a is b or compare(a, b) for a, b in zip(ours, theirs, strict=True))

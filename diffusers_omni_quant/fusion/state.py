@@ -90,7 +90,8 @@ def _add(values: Any, found: list[Any], depth: int) -> None:
                 found += value
                 _add(value.values(), found, depth)
         elif kind in _TENSORS:
-            found += value.data_ptr(), value.shape, value.dtype, value.is_inference() or value._version
+            version = -1 if value.requires_grad else value.is_inference() or value._version  # Optimizers write.
+            found += value.data_ptr(), value.shape, value.dtype, version
         elif isinstance(value, (tuple, list, set)):
             found.append(len(value))
             if _PLAIN.issuperset(map(type, value)):

@@ -28,6 +28,7 @@ from random_models import DEVICE
 from diffusers_omni_quant import FP8Config, GGUFConfig, INT8Config, fit, ggml, quantize
 
 RANK = 16
+WARM_UP = 3  # Kernels are compiled in the first iteration, and CUDA graphs are captured in the third.
 
 
 def build(name: str, kind: str, fused: bool = True) -> Any:
@@ -107,12 +108,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
             cap_memory(12)
             fit(model)
         iteration = iteration_of(model, options.side)
-        first = seconds(iteration)
+        first = sum(seconds(iteration) for _ in range(WARM_UP))
         torch.cuda.reset_peak_memory_stats()
         median = statistics.median(seconds(iteration) for _ in range(options.iterations))
         baseline, peak = baseline or median, torch.cuda.max_memory_allocated() / 2**30
         label = "+".join((kind, *flags))
-        print(f"{label}: {median * 1e3:.0f} ms, speed {baseline / median:.2f}, {peak:.1f} GiB, first {first:.1f} s")
+        print(f"{label}: {median * 1e3:.0f} ms, speed {baseline / median:.2f}, {peak:.1f} GiB, warm-up {first:.1f} s")
         if kind not in ("bf16", "nf4"):
             print_paths(model)
         if "profile" in flags:

@@ -7,7 +7,7 @@ import torch
 from peft import LoraConfig
 
 from diffusers_omni_quant import FP8Config, GGUFConfig, INT8Config, quantize, report
-from diffusers_omni_quant.fusion import fused_blocks
+from diffusers_omni_quant.fusion import fused_blocks, replay
 from diffusers_omni_quant.kernels.int8_gemm import int8_gemm
 from diffusers_omni_quant.kernels.transposing import transposed_operand
 from tests.support import models
@@ -40,9 +40,9 @@ def assert_close(actual, expected, tolerance):
         assert relative_error(actual[name], each) < tolerance if each.any() else not actual[name].any(), name
 
 
-def count_calls(monkeypatch, operation):
-    calls, run = [], operation.run
-    monkeypatch.setattr(operation, "run", lambda *arguments: calls.append(arguments) or run(*arguments))
+def count_calls(monkeypatch, owner, method="run"):
+    calls, run = [], getattr(owner, method)
+    monkeypatch.setattr(owner, method, lambda *arguments: calls.append(arguments) or run(*arguments))
     return calls
 
 
@@ -90,6 +90,7 @@ def test_autocast_with_and_without_checkpointing(device, case, dtype):
 def test_a_recomputation_leaves_out_a_block_s_last_product(device, monkeypatch):
     model = adapted("flux2", INT8Config(), device)
     model.enable_gradient_checkpointing()
+    monkeypatch.setattr(replay, "stream_for", lambda tensors: None)
     loss, calls = loss_of(model, "flux2", device), count_calls(monkeypatch, int8_gemm)
     loss.backward()
     block, read = model.single_transformer_blocks[1].attn, {arguments[2].data_ptr() for arguments in calls}
