@@ -17,11 +17,12 @@ import accelerate
 import diffusers
 import hypothesis
 import pytest
+import safetensors.torch
 import torch
 from hypothesis import strategies
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
-from diffusers_omni_quant import GGUFConfig, export_gguf, pipeline_config, quantize
+from diffusers_omni_quant import GGUFConfig, export_gguf, pipeline_config, quantize, report
 from diffusers_omni_quant.layers import packed_layers
 from examples.benchmarks.random_calls import Sizes, call_for
 from tests.support.faults import ADAPTERS, OURS, Fault
@@ -37,6 +38,13 @@ SPECS = [
 ]
 TOLERANCE = 2e-3
 EITHER = (False, True)
+# A component, the kind of its file, and its settings.
+FILES = [
+    ("transformer", "gguf", {"method": "gguf", "compute": "exact"}),
+    ("transformer", "safetensors", SPECS[1]),
+    ("text_encoder", "safetensors", SPECS[0]),
+    ("vae", "safetensors", {"method": "none"}),
+]
 
 
 def step(when=lambda self: True, weight=1, **choices):
@@ -111,7 +119,7 @@ class Walk(RuleBasedStateMachine):
         spec, fault = self.dice.choice([*SPECS, None, None]), some_fault(self.dice)
         hypothesis.note(f"load({spec}, {fault})")
         self.folder, self.names = Path(tempfile.mkdtemp(dir=self.root)), (f"a{n}" for n in itertools.count())
-        self.saved_picture, self.offload = None, None
+        self.saved_picture, self.offload, self.spec = None, None, spec
         load = functools.partial(self.load, **({"quantization_config": pipeline_config(spec)} if spec else {}))
         if fault:
             attempt(fault, load)
@@ -183,6 +191,7 @@ class Walk(RuleBasedStateMachine):
         expected = self.load(quantization_config=pipeline_config(spec))
         for name in MODELS:
             assert packed_layers(getattr(self.pipe, name)).keys() == packed_layers(getattr(expected, name)).keys()
+        self.spec = spec
         self.follow_rounding()
 
     @step(lambda self: self.is_quantized and self.offload != "sequential")
@@ -224,7 +233,8 @@ class Walk(RuleBasedStateMachine):
         swap = functools.partial(diffusers.FluxTransformer2DModel.load_lora_adapter, adapter_name=self.adapters[0])
         self.change_adapters(lambda pipe: swap(pipe.transformer, self.lora(seed, False), hotswap=True), None)
 
-    @step(lambda self: self.adapters, count=(1, 2), scale=[1.0, 0.5, -1.0])
+    # Not while they are fused: peft would later take them out of the twin's layers at the new scale.
+    @step(lambda self: self.adapters and not self.is_fused, count=(1, 2), scale=[1.0, 0.5, -1.0])
     def set_adapters(self, count, scale, fault):
         names = self.adapters[:count]
         self.change_adapters(lambda pipe: pipe.set_adapters(names, scale), fault)
@@ -296,7 +306,50 @@ class Walk(RuleBasedStateMachine):
             getattr(self.pipe, f"enable_{kind}_cpu_offload")(device=self.device)
         self.offload = kind
 
-    # Saving and export
+    # Files, saving and export
+
+    @property
+    def is_plainly_quantized(self):
+        return self.is_quantized and not (self.adapters or self.offload or self.twin.transformer.is_cache_enabled)
+
+    @step(lambda self: self.is_plainly_quantized, weight=3, choice=FILES)
+    def take_a_component_from_a_file(self, choice, fault):
+        """The file is a fine-tune, so a load that takes the base's weights shows."""
+        name, suffix, settings = choice
+        tuned, file = getattr(self.twin, name), self.folder / f"{next(self.names)}.{suffix}"
+        for weight in (each for each in tuned.parameters() if each.ndim > 1):
+            weight.data = weight.data.roll(1, 0)
+        if suffix == "gguf":
+            export_gguf(tuned, file, quant_type="Q8_0")
+        else:
+            safetensors.torch.save_model(tuned, file)
+        self.spec = {name: settings | {"weights": str(file)}}
+        others = {each: part for each, part in self.pipe.components.items() if each != name}
+        load = functools.partial(self.load, quantization_config=pipeline_config(self.spec), **others)
+        if fault:
+            attempt(fault, load)
+        self.pipe = load().to(self.device)
+        self.follow_rounding()
+
+    @step(lambda self: self.is_plainly_quantized, weight=3, settings=["auto", "its own", "unfused", "8-bit products"])
+    def reload_with_settings(self, settings):
+        """They say how a saved folder runs, and never what it holds."""
+        self.pipe.save_pretrained(folder := self.folder / "for settings")
+        method = report(self.pipe).components["transformer"].method.removeprefix("omni_")
+        product = {"compute": "int8"} if method == "gguf" else {"activation_scheme": "dynamic"}
+        spec = {
+            "auto": "auto",
+            "its own": self.spec,
+            "unfused": {"transformer": {"method": method, "fused": False}},
+            "8-bit products": {"transformer": {"method": method, **product}},
+        }[settings]
+        loaded = self.load(folder, quantization_config=pipeline_config(spec)).to(self.device)
+        if settings == "8-bit products":  # The twin cannot follow these.
+            assert 0 < relative_error(picture(loaded), picture(self.pipe)) < 0.05
+            return
+        if settings == "unfused":
+            assert not any(block.fused for block in report(loaded).components["transformer"].blocks)
+        self.pipe = loaded
 
     @step(
         lambda self: self.is_quantized and not self.twin.transformer.is_cache_enabled, weight=2, goes_on_with_it=EITHER
