@@ -224,3 +224,13 @@ def test_the_conditioner_is_exported_from_wherever_the_pipeline_has_it(anima, so
     given = pipe if source in ("loaded", "quantized") else tmp_path / "tuned"
     found = conditioner_in(folder, export_gguf(given, tmp_path / "o.gguf", quant_type=quant_type))
     assert_same(found, Layout()(pipe.text_conditioner if quant_type else pipe.text_conditioner.dequantize()))
+
+
+@pytest.mark.filterwarnings("ignore:The file keeps the diffusers names")
+def test_an_exported_anima_keeps_the_blocks_that_a_fine_tune_added(anima, tmp_path):
+    folder, twin, _ = anima
+    deep = small("CosmosTransformer3DModel", **r.ANIMA_SIZES | {"num_layers": 29}, concat_padding_mask=False)
+    file = write_safetensors(tmp_path / "deep.safetensors", r.ANIMA(deep) | r.CONDITIONER(twin.text_conditioner))
+    out = str(tmp_path / "o.gguf")
+    assert main(["quantize", str(file), "--base", str(folder), "--quantization", "Q8_0", "--out", out]) == 0
+    assert len(load_pipeline(folder, out).transformer.transformer_blocks) == 29
