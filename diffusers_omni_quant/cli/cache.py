@@ -19,7 +19,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> int:
-    limit, entries = cache.size_limit(), cache.clear() if options.clear else cache.entries()
+    limit, entries = (None, cache.clear()) if options.clear else (cache.size_limit(), cache.entries())
     rows = [
         {
             "folder": str(entry.folder),
@@ -35,7 +35,7 @@ def run(options: Namespace) -> int:
         f"{entry.description or 'Damaged or unfinished'}"
         for entry in entries
     ]
-    summary = f"Removed {size_text(total)} from" if options.clear else f"{size_text(total)} of {size_text(limit)} in"
-    data = {"folder": str(cache.root()), "bytes": total, "limit_bytes": limit}
-    show(options, data | {"removed" if options.clear else "entries": rows}, *lines, f"{summary} {cache.root()}")
+    summary = f"Removed {size_text(total)} from" if limit is None else f"{size_text(total)} of {size_text(limit)} in"
+    listed = {"removed": rows} if limit is None else {"limit_bytes": limit, "entries": rows}
+    show(options, {"folder": str(cache.root()), "bytes": total, **listed}, *lines, f"{summary} {cache.root()}")
     return SUCCESS

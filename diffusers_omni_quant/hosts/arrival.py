@@ -27,6 +27,8 @@ class Arrival:
         """Then the tensors are in their places, and the library must not move them."""
         self.device_map: Any = None
         supply.destination = self._destination
+        if landing is not None:
+            supply.is_mapped = landing.is_mapped
 
     def _mapped_device(self, key: str) -> torch.device:
         """Where the library will put a tensor, or the CPU."""
@@ -47,8 +49,8 @@ class Arrival:
         return next((device for device in map(self._mapped_device, self.keys) if device.type == "cuda"), None)
 
     @property
-    def may_stay_in_files(self) -> bool:
-        return self._gpu() is None or (self._landing is not None and self._landing.keeps_files)
+    def stays_on_cpu(self) -> bool:
+        return self._gpu() is None
 
     def take(self, key: str) -> torch.Tensor:
         if not self._has_begun:
@@ -68,7 +70,7 @@ class Arrival:
             self._landing.finish()
         if self._waits:
             self._warming.wait()
-        del self._supply.destination  # The cycle would keep the model until the collector runs.
+        del self._supply.destination, self._supply.is_mapped  # The cycle would keep the model until the collector runs.
 
     def close(self) -> None:
         """Stops reading."""

@@ -76,7 +76,8 @@ def _launch(codes: torch.Tensor, rotation: int) -> tuple[torch.Tensor, torch.Ten
         raise ValueError(f"{depth} rows cannot be rotated in runs of {rotation}.")
     out = torch.empty(width, depth, dtype=torch.int8, device=device)
     peaks = torch.zeros(width, dtype=torch.float32, device=device)
-    scales, codes, grid = torch.empty_like(peaks), codes.contiguous(), (-(-width // (COLUMNS * TILES)), -(-depth // _ROWS), 1)
+    scales, codes = torch.empty_like(peaks), codes.contiguous()
+    grid = -(-width // (COLUMNS * TILES)), -(-depth // _ROWS), 1
     for rounds in (False, True):
         _launcher(grid, WARPS, out, peaks, scales, codes, depth, width, rotation, rounds, COLUMNS, TILES)
     return out, scales

@@ -23,6 +23,8 @@ from .opening import Weights
 from .saved import saved_supply, untie_saved
 from .supply import Supply, complaint_about
 
+_FORESEEN = Extent("", 0, None)  # The origin of a layer that a file will hold as it is.
+
 
 def _quantizes(config: BaseConfig, file: str) -> bool:
     """Whether a file that packs no layer is quantized. A GGUF file may be all BF16 and still be what the user wants."""
@@ -59,7 +61,10 @@ class Load:
         for name, layer in packed_layers(blueprint.model).items():
             if self._from_file and (stored := self._from_file.get(f"{name}.weight")):
                 note_origin(layer, stored)  # Before a download it is not current, but placement counts on it.
+            elif weights.saved is not None:
+                layer.origin = _FORESEEN
         self.cached: CachedModel | None = None
+        self.streams_from_cache = False
         if self.quantizes and (pays(config, blueprint) if config.cache is None else config.cache):
             self.cached = CachedModel(blueprint, self.config)
 
@@ -89,11 +94,11 @@ class Load:
         return self.quantizes and self.config.cache is not False
 
     def stream_from_cache(self) -> None:
-        """Lets placement count on reading the packed weights from their entry as they run."""
-        self.config.cache = True
+        """Lets placement count on reading the weights from their entry as they run."""
+        self.config.cache = self.streams_from_cache = True
         self.cached = self.cached or CachedModel(self.blueprint, self.config)
         for layer in packed_layers(self.blueprint.model).values():
-            layer.origin = Extent("", 0, None)
+            layer.origin = _FORESEEN
 
     def tensors(self) -> dict[str, Stored]:
         """What the model needs of its files, under its dense names. This is when they are downloaded."""

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import functools
 import logging
+import math
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from .. import ggml
 from ..common.errors import InputError, printable
 from ..families import Family
 from ..planning.configs import GGUF_SUFFIX, BaseConfig
@@ -122,6 +126,16 @@ class Weights:
     def substitute(self) -> str | None:
         """A published file that could stand for that checkpoint."""
         return PUBLISHED_FILES.get(str(self._location).lower(), {}).get(self._kwargs.get("subfolder") or "")
+
+    def main_dtype(self) -> torch.dtype | None:
+        """That of the largest dense tensor in the model's first file, if that shows without a download."""
+        try:
+            file = self._own.files()[0]
+            tensors = open_safetensors(file).tensors.values() if file.suffix == ".safetensors" else ()
+        except FileNotFoundError:
+            return None
+        dense = [each for each in tensors if each.format in ggml.FLOAT_TYPES]
+        return ggml.FLOAT_TYPES[max(dense, key=lambda each: math.prod(each.shape)).format] if dense else None
 
     def tensor_names(self) -> Collection[str]:
         """Those of the model's own checkpoint, as far as they show without a download."""

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Generator, Mapping
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -36,6 +38,7 @@ class Supply:
         complaint: Callable[[str, Stored], str],
     ) -> None:
         self.destination: Destination = lambda key: torch.device("cpu")
+        self.is_mapped: Callable[[str], bool] = lambda key: False
         self.shows_progress = True
         self._model, self._tensors, self._complaint = model, tensors, complaint
         self._layers = {f"{name}.weight": layer for name, layer in packed_layers(model).items()}
@@ -75,6 +78,23 @@ class Supply:
         empty = functools.partial(self._empty, self._key(name))
         return Order(self._tensors[name], empty, *(() if layer is None else (layer.format, layer.code)))
 
+    def _mapped(self) -> dict[str, torch.Tensor]:
+        """The dense tensors that stay in their files. They are copied on write, since users change such weights."""
+        files: dict[str, torch.UntypedStorage] = {}
+        found = {}
+        for name, stored in self._tensors.items():
+            if name in self._layers or stored.packed or stored.extent_of is None or not self.is_mapped(name):
+                continue
+            (shape, dtype), extent = self.layout(name), stored.extent_of(0)
+            if dtype != PLAIN_TYPES[stored.format] or extent.offset % dtype.itemsize or not extent.is_current():
+                continue
+            if extent.path not in files:
+                size = Path(extent.path).stat().st_size
+                files[extent.path] = torch.UntypedStorage.from_file(extent.path, shared=False, nbytes=size)
+            own = files[extent.path][extent.offset : extent.offset + math.prod(shape) * dtype.itemsize]
+            found[name] = torch.empty(0, dtype=dtype, device="cpu").set_(own, 0, shape)
+        return found
+
     def _make(self) -> Generator[None]:
         """Yields whenever more is ready."""
         keys: dict[str, list[str]] = {}
@@ -85,8 +105,13 @@ class Supply:
         unchecked: dict[str, torch.Tensor | bool] = {}
         with contextlib.ExitStack() as stack:
             advance = stack.enter_context(progress(label, total)) if self.shows_progress else lambda size: None
-            results = stack.enter_context(contextlib.closing(made([self._order(name) for name in keys], advance)))
-            for name in keys:
+            mapped = self._mapped()
+            advance(sum(tensor.nbytes for tensor in mapped.values()))
+            self._ready |= mapped
+            names = [name for name in keys if name not in mapped]
+            results = stack.enter_context(contextlib.closing(made([self._order(name) for name in names], advance)))
+            yield
+            for name in names:
                 self._ready[self._key(name)], scale, unchecked[name] = next(results)
                 if not getattr(unchecked[name], "is_cuda", False):
                     self._check({name: unchecked.pop(name)})

@@ -203,13 +203,18 @@ class PipelinePlan:
             return planned.blueprint, None if planned.is_plain else planned.config
         return self._as_saved(name)[:2]
 
+    def _will_be_mapped(self, name: str) -> bool:
+        """That is so for what is loaded as it was saved, and in the same dtype, or as it is cached."""
+        if (load := name in self.quantized and self.quantized[name].load) and load.weights.saved is None:
+            return load.streams_from_cache
+        blueprint, weights = (load.blueprint, load.weights) if load else self._as_saved(name)[::2]
+        return weights.main_dtype() in (None, blueprint.dtype)
+
     def footprints(self) -> dict[str, Footprint]:
-        """What is loaded as it was saved is mapped from its files."""
         footprints = {}
         for name in self.saved:
-            is_as_saved = name not in self.quantized or self.quantized[name].was_saved
             with self.foresee(name)[0].tied() as model:
-                footprints[name] = footprint_of(name, model, will_be_mapped=is_as_saved)
+                footprints[name] = footprint_of(name, model, self._will_be_mapped(name))
         return footprints | {name: footprint_of(name, each) for name, each in self.loaded.items() if is_movable(each)}
 
     def footprints_within(self, limits: Limits) -> dict[str, Footprint]:

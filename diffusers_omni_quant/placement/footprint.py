@@ -77,12 +77,12 @@ def part_of(model: nn.Module, path: str, held: Held) -> Part:
 
 
 def footprint_of(name: str, model: nn.Module, will_be_mapped: bool = False) -> Footprint:
-    """`will_be_mapped` is for a model without weights that diffusers or transformers will load as it was saved."""
+    """`will_be_mapped` is for a model without weights whose files hold its parameters as they will be."""
     role, mappings = role_of(name, model), system.Mappings()
     parts = tuple(part_of(model, path, held) for path, held in divide(model, role).items())
     for part in parts:
         part.find_files(mappings)
         if will_be_mapped and system.maps_checkpoints():
-            part.in_file = sum(tensor.nbytes for tensor in part.tensors)
+            part.in_file = sum(tensor.nbytes for tensor in part.tensors if isinstance(tensor, nn.Parameter))
     estimate = Estimate(model, role)
     return Footprint(role, parts, estimate.of(estimate.typical))

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from ..common.interrupts import uninterrupted
+from ..layers import packed_layers
 from . import hooks
 from .changes import changing
 from .members import ATTRIBUTE, Member, bytes_on_gpu, member_of
@@ -42,7 +43,8 @@ def _leaving(model: nn.Module, device: torch.device) -> Iterator[None]:
         else:
             with_copies = [(member, part) for part in member.resident_parts if part.copy is not None]
             scheduler.evict(with_copies, card.capacity())
-        for part in member.parts.values() if device.type == "cpu" else ():
+        # A dense model stays mapped, as its library left it.
+        for part in member.parts.values() if device.type == "cpu" and packed_layers(model) else ():
             part.read_into_memory()
         with uninterrupted():
             dismiss(member)

@@ -47,14 +47,19 @@ class Landing:
         self._copies: dict[str, Future[InMemory]] = {}
         self._pool = ThreadPoolExecutor(_PARTS_AHEAD, "omni-quant-pinning")
         self._unfinished: set[str] = set()
-        self.keeps_files = Home.FILE in self._homes.values()
-        """Whether some weights are to stay in the files that they come from."""
+
+    def _home_of(self, key: str) -> Home:
+        """A part that was not foreseen holds a weight that is about to be tied, which makes it one of the rest."""
+        return self._homes.get(self._places[key][0], self._homes[REST])
+
+    def is_mapped(self, key: str) -> bool:
+        """Whether a weight that is not packed should stay in its file."""
+        return self._home_of(key) is Home.FILE and system.maps_checkpoints()
 
     def tensor_for(self, key: str) -> torch.Tensor | None:
         """The one to fill, or None for a weight that passes through CPU memory."""
         path, index = self._places[key]
-        # A part that was not foreseen holds a weight that is about to be tied, which makes it one of the rest.
-        if self._homes.get(path, self._homes[REST]) is Home.GPU:
+        if self._home_of(key) is Home.GPU:
             with torch.inference_mode(False):
                 tensor = self._card.empty_like(self._planned[path][index].detach())
             self._card.wait(self._card.upload([]))  # It was allocated on the stream that copies.

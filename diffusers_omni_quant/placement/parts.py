@@ -30,6 +30,12 @@ def version_of(tensor: torch.Tensor) -> int:
         return 0
 
 
+def _as_inference(value: torch.Tensor) -> torch.Tensor:
+    """The same memory. A tensor that was made in inference mode has no version counter, so it must stay of that kind."""
+    with torch.inference_mode():
+        return value.new_empty(0).set_(value.untyped_storage(), value.storage_offset(), value.shape, value.stride())
+
+
 def _words(tensor: torch.Tensor) -> torch.Tensor:
     """The bytes of a dense tensor, as int64."""
     data = tensor.data.as_strided((tensor.numel(),), (1,))
@@ -106,7 +112,7 @@ class Part:
 
     def _point_at(self, values: Sequence[torch.Tensor]) -> None:
         for tensor, value in zip(self.tensors, values, strict=True):
-            tensor.data = value
+            tensor.data = _as_inference(value) if tensor.is_inference() else value
         self._note_state()
 
     def upload(self, card: Card, pairs: list[tuple[torch.Tensor, torch.Tensor]]) -> Any:
@@ -161,10 +167,9 @@ class Part:
 
     def read_into_memory(self) -> None:
         """Once it is not placed any more, nothing would notice that its file changes, or that it is written to."""
-        pairs = zip(self.tensors, self.extents, strict=True)
         with torch.inference_mode(False):
             if isinstance(self.copy, InFile) and not self.is_resident:
-                self._point_at([tensor.data.clone() if extent else tensor.data for tensor, extent in pairs])
+                self._point_at([tensor.data.clone() for tensor in self.tensors])
                 self.copy = None
 
     def lift(self) -> None:

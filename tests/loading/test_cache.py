@@ -205,3 +205,4 @@ def test_the_command_lists_the_cache_and_clears_nothing_else(load, tmp_path, cap
     assert not cache.entries() and all(path.read_text() == "mine" for path in others)
     monkeypatch.setenv(cache.SIZE_VARIABLE, "plenty")
     assert main(["cache"]) == 2 and cache.SIZE_VARIABLE in capsys.readouterr().err
+    assert main(["cache", "--clear"]) == 0

@@ -6,11 +6,11 @@ import psutil
 import pytest
 import torch
 
-from diffusers_omni_quant import miniature, quantize
+from diffusers_omni_quant import fit, miniature, quantize
 from diffusers_omni_quant.placement import footprint_of
 from tests.compatibility.subjects import draw
 
-from .support import assert_same, load, tight
+from .support import assert_same, load, members_of, tight
 
 pytestmark = pytest.mark.filterwarnings("ignore:vae does not fit", "ignore:.*beyond its limit")
 
@@ -21,11 +21,43 @@ def pair(device, tmp_path):
     return resident.to(device), load(None, tmp_path, device_map="auto", max_memory=tight(resident) | {"cpu": 1_500_000})
 
 
-def test_a_file_is_mapped_once_and_read_only(pair, tmp_path):
+def test_packed_weights_share_one_read_only_mapping_and_dense_ones_another(pair, tmp_path):
     assert_same(*pair)
     process, path = psutil.Process(), str(tmp_path / "transformer/diffusion_pytorch_model.safetensors")
-    assert [each.perms[:2] for each in process.memory_maps(grouped=False) if each.path == path] == ["r-"]
+    assert sorted(each.perms for each in process.memory_maps(grouped=False) if each.path == path) == ["r--s", "rw-p"]
     assert sum(each.path == path for each in process.open_files()) <= 2
+
+
+def in_memory(pipeline):
+    return members_of(pipeline)[0].placements[-1].bytes_in_memory()
+
+
+@pytest.mark.parametrize("source", ["a saved folder", "the cache"])
+@pytest.mark.parametrize("cpu", [200_000, 2_000_000])
+def test_the_cpu_s_limit_holds_for_weights_that_are_not_packed_too(source, cpu, device, tmp_path):
+    (resident := load()).save_pretrained(tmp_path)
+    for name in ("transformer", "text_encoder") if source == "the cache" else ():
+        shutil.rmtree(tmp_path / name)
+        shutil.copytree(miniature.PATH / name, tmp_path / name)
+    limits = tight(resident) | {"cpu": cpu}
+    placed = load("int8", tmp_path, device_map="auto", max_memory=limits)
+    assert in_memory(placed) <= cpu
+    assert_same(resident.to(device), fit(placed, limits))
+    assert in_memory(placed) <= cpu
+
+
+def test_weights_that_are_cast_as_they_load_do_not_count_as_their_file_s():
+    with pytest.raises(ValueError, match="CPU memory"):
+        load(None, device_map="auto", max_memory=tight(load(None)) | {"cpu": 500_000}, dtype=torch.float16)
+
+
+def test_a_write_to_a_mapped_weight_reaches_neither_the_file_nor_another_pipeline(device, tmp_path):
+    (resident := load()).save_pretrained(tmp_path)
+    limits = tight(resident) | {"cpu": 200_000}
+    written, other = (load(None, tmp_path, device_map="auto", max_memory=limits) for _ in range(2))
+    written.transformer.x_embedder.weight.data.zero_()
+    assert not torch.equal(draw(written), assert_same(resident.to(device), other))
+    assert_same(resident, load(None, tmp_path).to(device))
 
 
 def test_load_state_dict(pair):

@@ -315,3 +315,12 @@ def test_bad_limits_change_nothing(pair, limits, cause):
     with pytest.raises(ValueError, match="needs at least"):
         fit(pair[1], {0: "1KiB"})
     assert_same(*pair)
+
+
+@pytest.mark.parametrize("at_load", [True, False])
+def test_a_pipeline_that_was_loaded_in_inference_mode(at_load, device):
+    limits = tight(resident := load())
+    with torch.inference_mode():
+        pipeline = load(device_map="auto", max_memory=limits) if at_load else load(dtype=torch.float32)
+    assert_same(resident.to(device), pipeline if at_load else fit(pipeline, limits))
+    assert streamed(pipeline)

@@ -93,12 +93,12 @@ class OmniTransformersQuantizer(SharedQuantizer, HfQuantizer):
         self._narrow_float32_lists(model)
 
     def read(self, original: Callable[..., Any], model: Any, state_dict: Any, files: Any, *others: Any) -> Any:
-        """A saved model that may stay in its files is left to transformers, which maps them and so reads nothing."""
+        """A saved model that stays on the CPU is left to transformers, which maps them and so reads nothing."""
         if self._arrival is None:  # An adapter's load.
             return original(model, state_dict, files, *others)
         was_saved = self.pre_quantized
         if was_saved:
-            if self._arrival.may_stay_in_files and self._has_saved_products:
+            if self._arrival.stays_on_cpu and self._has_saved_products:
                 return original(model, state_dict, files, *others)
             state_dict, files = self.__dict__.pop("_saved_entries"), None
         with contextlib.ExitStack() as stack, without_transformers_bars():
