@@ -67,6 +67,7 @@ def test_every_tensor_is_what_diffusers_makes_of_the_file(name, tmp_path, monkey
     actual = type(model).from_single_file(path, config=base, quantization_config=INT8Config())
     assert "INT8" in {layer.format[:4] for layer in packed_layers(actual).values()}
     torch.testing.assert_close(actual.dequantize().state_dict(), expected, rtol=0, atol=1e-5)
+    assert not torch.nn.Linear(1, 1).weight.is_meta  # As it would be had two threads built a model at once.
 
 
 @pytest.fixture

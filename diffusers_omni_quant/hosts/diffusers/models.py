@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import json
 import re
@@ -103,12 +104,14 @@ def _converter(model: Any) -> Callable[[dict[str, torch.Tensor]], Mapping[str, t
         p.name == "config" or p.kind is p.VAR_KEYWORD for p in inspect.signature(convert).parameters.values()
     )
     buffers = dict(model.named_buffers()).keys() & model.state_dict().keys()  # Before a plan adds its own.
+    # Once, and so not on a reader's thread: building a model patches torch for all threads.
+    computed = functools.cache(functools.partial(_computed_buffers, model))
 
     def converted(tensors: dict[str, torch.Tensor]) -> Mapping[str, torch.Tensor]:
         result = convert(checkpoint=tensors, **({"config": model.config} if takes_config else {}))
         # Converters drop buffers that the model computes, such as a table of positions.
         dropped = buffers - result.keys()
-        return result | (_computed_buffers(model, dropped) if dropped else {})
+        return result | (computed(frozenset(dropped)) if dropped else {})
 
     return converted
 

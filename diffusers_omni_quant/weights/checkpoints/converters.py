@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import threading
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 
@@ -55,13 +56,19 @@ def _with_small_values(tensors: Mapping[str, Stored], converter: Converter) -> d
     """Zeros show the names and shapes, so that nothing is read from a file that turns out not to fit."""
     small = {name: stored for name, stored in tensors.items() if _is_small(name, stored)}
     large = {name: stored for name, stored in tensors.items() if name not in small}
+    lock = threading.Lock()
 
     @functools.cache
     def converted() -> dict[str, Stored]:
         return convert_rows(large, converter, {name: t.unpacked().read().float() for name, t in small.items()})
 
     def deferred(name: str, outline: Stored) -> Stored:
-        return replace(outline, read_rows=lambda start, stop: converted()[name].read_rows(start, stop))
+        def read_rows(start: int, stop: int) -> torch.Tensor:
+            with lock:  # Or each reader would convert them all.
+                stored = converted()[name]
+            return stored.read_rows(start, stop)
+
+        return replace(outline, read_rows=read_rows)
 
     zeros = {name: torch.zeros(stored.shape, dtype=torch.float32) for name, stored in small.items()}
     return {n: t if t.packed else deferred(n, t) for n, t in convert_rows(large, converter, zeros).items()}
