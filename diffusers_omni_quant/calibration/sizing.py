@@ -40,13 +40,16 @@ def cheapest_choice(sizes: Sequence[Sequence[int]], costs: Sequence[Sequence[flo
 
 def fixed_bytes(blueprint: Blueprint, layers: Sequence[str]) -> int:
     """All but the weights of `layers`, in memory or in an exported file, whichever takes more."""
-    packed, total = {f"{name}.weight" for name in layers}, _FILE_HEADER
-    state = blueprint.model.state_dict()
+    packed, state = {f"{name}.weight" for name in layers}, blueprint.model.state_dict()
+    in_memory, in_file = 0, _FILE_HEADER
     for name, shape in blueprint.shapes.items():
-        itemsize = 0 if name in packed else state[name].itemsize if may_be_narrow(name, shape) else 4
-        scales = 4 * shape[0] if name in packed else 0  # An 8-bit product has one for each row.
-        total += math.prod(shape) * itemsize + scales + len(name) + _TENSOR_HEADER
-    return total
+        in_file += len(name) + _TENSOR_HEADER
+        if name in packed:
+            in_memory += 4 * shape[0]  # An 8-bit product has a scale for each row.
+        else:
+            in_memory += math.prod(shape) * state[name].itemsize
+            in_file += math.prod(shape) * (state[name].itemsize if may_be_narrow(name, shape) else 4)
+    return max(in_memory, in_file)
 
 
 class Budget:

@@ -41,7 +41,7 @@ def current_request() -> Request:
 @contextlib.contextmanager
 def requesting(**details: Any) -> Iterator[None]:
     outer = current_request()
-    inherited = {"pipeline": outer.pipeline, "watch": outer.watch, "warming": outer.warming}
+    inherited: dict[str, Any] = {"pipeline": outer.pipeline, "watch": outer.watch, "warming": outer.warming}
     token = _request.set(Request(**inherited | details))
     try:
         yield

@@ -56,7 +56,7 @@ def as_packed(layers: Mapping[str, PackedWeight], saved: Mapping[str, Stored]) -
     """With each layer's bytes and scales as one packed `weight`."""
 
     def as_floats(scale: Stored | None) -> RowReader | None:
-        return scale and (lambda start, stop: scale.read_rows(start, stop).view(torch.float32))
+        return None if scale is None else lambda start, stop: scale.read_rows(start, stop).view(torch.float32)
 
     tensors = dict(saved)
     for name, layer in layers.items():

@@ -7,6 +7,7 @@ import functools
 import math
 from collections.abc import Callable, Generator, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -80,7 +81,7 @@ class Supply:
 
     def _mapped(self) -> dict[str, torch.Tensor]:
         """The dense tensors that stay in their files. They are copied on write, since users change such weights."""
-        files: dict[str, torch.UntypedStorage] = {}
+        files: dict[str, Any] = {}
         found = {}
         for name, stored in self._tensors.items():
             if name in self._layers or stored.packed or stored.extent_of is None or not self.is_mapped(name):
@@ -92,7 +93,7 @@ class Supply:
                 size = Path(extent.path).stat().st_size
                 files[extent.path] = torch.UntypedStorage.from_file(extent.path, shared=False, nbytes=size)
             own = files[extent.path][extent.offset : extent.offset + math.prod(shape) * dtype.itemsize]
-            found[name] = torch.empty(0, dtype=dtype, device="cpu").set_(own, 0, shape)
+            found[name] = torch.empty(0, dtype=dtype, device="cpu").set_(own).view(shape)
         return found
 
     def _make(self) -> Generator[None]:

@@ -166,7 +166,7 @@ def _model_classes(entries: Mapping[str, Any]) -> dict[str, type]:
         known = entry[0] in ("diffusers", "transformers")
         library = importlib.import_module(entry[0]) if known else getattr(diffusers.pipelines, entry[0], None)
         with contextlib.suppress(ImportError):  # A processor may need a package that its models do not.
-            if _is_model(found := getattr(library, entry[1], None)):
+            if (found := getattr(library, entry[1], None)) and _is_model(found):
                 classes[name] = found
     return classes
 

@@ -64,7 +64,8 @@ def _load_model(plan: PipelinePlan, name: str, placement: Placement | None) -> A
     options = dict(source.options)
     if planned and planned.load:  # A saved config may name a file that the folder was made from.
         options["quantization_config"] = planned.load.request if planned.was_saved and not load else planned.config
-    loader = source.loader or (type(planned.blueprint.model) if planned else source.model_class).from_pretrained
+    kind: Any = type(planned.blueprint.model) if planned else source.model_class
+    loader = source.loader or kind.from_pretrained
     watch = placement and functools.partial(placement.while_loading, name)
     with requesting(load=load, pipeline=plan.index.pipeline, watch=watch):
         model = loader(pretrained_model_name_or_path=source.location, **options)
@@ -141,7 +142,7 @@ def _from_pretrained(original: Callable[..., Any], cls: Any, /, *args: Any, **kw
             )
     plan.explain_dense(models_of(pipeline))
     fuse_vaes(pipeline, settings)
-    if is_ours(settings):
+    if settings is not None and not is_theirs:
         settings.config_mapping.update({name: plan.requests[name] for name in plan.quantized})
         pipeline.quantization_config = settings
 

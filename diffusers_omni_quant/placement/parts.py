@@ -31,7 +31,7 @@ def version_of(tensor: torch.Tensor) -> int:
 
 
 def _as_inference(value: torch.Tensor) -> torch.Tensor:
-    """The same memory. A tensor that was made in inference mode has no version counter, so it must stay of that kind."""
+    """The same memory. A tensor made in inference mode has no version counter, so it must stay of that kind."""
     with torch.inference_mode():
         return value.new_empty(0).set_(value.untyped_storage(), value.storage_offset(), value.shape, value.stride())
 

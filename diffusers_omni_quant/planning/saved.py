@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -68,6 +69,7 @@ def as_it_runs(saved: BaseConfig, blueprint: Blueprint, given: BaseConfig | None
         return saved
     config = copy.copy(saved)
     keys = _RUN_TIME if isinstance(given, AutoConfig) else (*_RUN_TIME, *_PRODUCT_SETTINGS)
-    vars(config).update({key: getattr(given, key) for key in keys if hasattr(given, key)})
+    for key in filter(functools.partial(hasattr, given), keys):
+        setattr(config, key, getattr(given, key))
     config.plan = with_products(saved.plan, config, blueprint)
     return config

@@ -1,4 +1,4 @@
-"""Times INT8 steps beside BF16's at 1024x1024, on a CUDA GPU, with random weights that need no files.
+"""Times quantized steps beside BF16's at 1024x1024, on a CUDA GPU, with random weights that need no files.
 
     python examples/benchmarks/benchmark_steps.py anima ideogram4 --compiled-baseline
     python examples/benchmarks/benchmark_steps.py request
@@ -9,9 +9,11 @@ large for the GPU's cache all the same.
 
 import argparse
 import copy
+import functools
 import statistics
+import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import benchmark
@@ -65,21 +67,37 @@ def compile_like(dense: Any, quantized: Any) -> None:
             dense.get_submodule(block.name).compile(fullgraph=True)
 
 
+def quantized(dense: Any, setting: str, lengths: dict[str, int]) -> Any:
+    kind = setting.removesuffix("+lora")
+    model = quantize(copy.deepcopy(dense), kind)
+    lengthen(model, lengths)
+    if kind != setting:
+        benchmark.add_lora(model)
+    return model
+
+
 @torch.no_grad()
-def step(name: str, repeats: int, compiled_baseline: bool = False) -> None:
+def step(name: str, settings: Sequence[str], repeats: int, compiled_baseline: bool = False) -> None:
     lengths = shorten(empty := random_models.empty(name))
     dense = random_models.filled(empty)
-    ours, call = quantize(copy.deepcopy(dense), "int8"), benchmark.inputs(dense, SIDE, 1)
-    for model in (dense, ours):
-        lengthen(model, lengths)
-    first = ours(**call)[0]
-    slow, fast = milliseconds(lambda: dense(**call), 1, repeats), milliseconds(lambda: ours(**call), 3, repeats)
-    if not torch.equal(ours(**call)[0], first):
-        raise RuntimeError("The last result differs from the first.")
-    print(f"| {name} | BF16 {slow:.1f} ms | INT8 {fast:.1f} ms | {slow / fast:.2f} | {paths(ours)} |", flush=True)
+    models, call = {each: quantized(dense, each, lengths) for each in settings}, benchmark.inputs(dense, SIDE, 1)
+    lengthen(dense, lengths)
+    firsts = {}
+    for setting, ours in models.items():
+        start, firsts[setting] = time.perf_counter(), ours(**call)[0]
+        print(f"| {name} | {setting}, the first call | {time.perf_counter() - start:.1f} s |", flush=True)
+    dense(**call)
     if compiled_baseline:
-        compile_like(dense, ours)
-        fast = milliseconds(lambda: dense(**call), 1, repeats)
+        compile_like(compiled := copy.deepcopy(dense), ours)
+        compiled(**call)
+    slow = milliseconds(lambda: dense(**call), 1, repeats)
+    for setting, ours in models.items():
+        fast = milliseconds(functools.partial(ours, **call), 4, repeats)
+        if not torch.equal(ours(**call)[0][0], firsts[setting][0]):
+            raise RuntimeError("The last result differs from the first.")
+        print(f"| {name} | BF16 {slow:.1f} ms | {setting} {fast:.1f} ms | {slow / fast:.2f} | {paths(ours)} |")
+    if compiled_baseline:
+        fast = milliseconds(lambda: compiled(**call), 1, repeats)
         print(f"| {name} | BF16, blocks compiled {fast:.1f} ms | {slow / fast:.2f} |", flush=True)
 
 
@@ -99,7 +117,9 @@ def request(repeats: int) -> None:
         for name in models:
             lengthen(getattr(pipe, name), lengths[name])
     call = {"prompt": "a red circle on blue", "height": SIDE, "width": SIDE, "num_inference_steps": 4}
-    slow, fast = milliseconds(lambda: dense(**call), 1, repeats), milliseconds(lambda: ours(**call), 3, repeats)
+    for pipe in (dense, ours):
+        pipe(**call)
+    slow, fast = milliseconds(lambda: dense(**call), 0, repeats), milliseconds(lambda: ours(**call), 4, repeats)
     ran_as = {name: paths(getattr(ours, name)) for name in (*models, "vae")}
     print(f"| request | BF16 {slow:.0f} ms | INT8 {fast:.0f} ms | {slow / fast:.2f} | {ran_as} |", flush=True)
 
@@ -107,13 +127,17 @@ def request(repeats: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", nargs="+", choices=[*random_models.MODELS, "request"])
+    parser.add_argument("--settings", nargs="+", default=["int8"], help="such as fp8, Q4_K or int8+lora")
     parser.add_argument("--compiled-baseline", action="store_true", help="also time BF16 with the same blocks compiled")
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("this benchmark needs a CUDA GPU")
     for case in arguments.cases:
-        request(arguments.repeats) if case == "request" else step(case, arguments.repeats, arguments.compiled_baseline)
+        if case == "request":
+            request(arguments.repeats)
+        else:
+            step(case, arguments.settings, arguments.repeats, arguments.compiled_baseline)
 
 
 if __name__ == "__main__":

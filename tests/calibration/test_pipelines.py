@@ -19,7 +19,7 @@ from tests.support.models import relative_error
 from tests.support.pipelines import build_pipeline
 
 SEEN = ("a green square on white", "a purple cross on orange", "a black circle on yellow", "a blue triangle on red")
-SIZE = 3_240_000  # Just over that of the miniature's Q4_K file.
+SIZE = 3_256_000  # Just over that of the miniature's Q4_K file, with the scales that its rows have in memory.
 
 
 def latents(pipe):

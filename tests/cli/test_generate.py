@@ -211,7 +211,8 @@ def test_every_command_keeps_the_limits_and_its_errors_name_them(omni_quant, com
     assert outcome.code == 2 and "Raise --gpu-memory" in outcome.err and "max_memory" not in outcome.err
 
 
-def test_weights_that_fit_no_memory_wait_in_the_folder(omni_quant, drawn):
+def test_weights_that_fit_no_memory_wait_in_the_folder(omni_quant, drawn, monkeypatch):
+    monkeypatch.setenv("OMNI_QUANT_CACHE_SIZE", "0")
     expected = drawn(*(setting := ("--quantization", "Q8_0")))
     with simulated_gpu() as card, warnings.catch_warnings(action="ignore"):
         limit = tight(load_pipeline(MODEL, "Q8_0"))[0]

@@ -95,7 +95,7 @@ def test_more_block_types_than_the_recompile_limit(loud_checkpoint, device):
     types = ("Q4_0", "Q5_0", "Q8_0", "Q8_0")
     model_class, folder = loud_checkpoint("flux2", num_single_layers=len(types))
     layer_types = {f"single_transformer_blocks.{index}": kind for index, kind in enumerate(types)}
-    config = GGUFConfig(quant_type="Q8_0", layer_types=layer_types)
+    config = GGUFConfig(quant_type="Q8_0", layer_types=layer_types, compute="exact")
     model = model_class.from_pretrained(folder, dtype=torch.float32, quantization_config=config).to(device)
     twin, graphs = twin_of(model, folder), Graphs()
     torch._dynamo.config.recompile_limit = 2

@@ -43,7 +43,8 @@ def tied_file(loud_checkpoint, tmp_path_factory):
 @pytest.fixture
 def tied(loud_checkpoint, tied_file, device):
     model_class, folder = loud_checkpoint("qwen3")
-    model = model_class.from_pretrained(folder, dtype=torch.float32, quantization_config=GGUFConfig(tied_file))
+    config = GGUFConfig(tied_file, compute="exact")
+    model = model_class.from_pretrained(folder, dtype=torch.float32, quantization_config=config)
     assert isinstance(model.model.embed_tokens, QuantizedEmbedding)
     return model.to(device)
 

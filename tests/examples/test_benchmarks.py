@@ -191,5 +191,5 @@ def test_a_step_is_timed_at_its_full_depth(example, fast_paths, monkeypatch, cap
     monkeypatch.setitem(SMALL_MODELS, "deep", functools.partial(TRANSFORMERS["qwen_image"], num_layers=8))
     monkeypatch.setattr(steps, "SIDE", 32)
     monkeypatch.setattr(steps.benchmark, "TEXT_TOKENS", 8)
-    steps.step("deep", 1)
+    steps.step("deep", ["int8+lora"], 1)
     assert "': 8}" in (row := capsys.readouterr().out) and "{'fused" in row

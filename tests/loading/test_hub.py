@@ -135,7 +135,9 @@ def test_modular_pipeline_skips_what_a_workflow_does_not_use(hub, settings, modu
     decoding = pipeline.blocks.sub_blocks["decode"]
     monkeypatch.setattr(type(pipeline.blocks), "get_workflow", lambda blocks, name: decoding)
     pipeline.load_components(workflow="decode", quantization_config=settings)
-    assert weights_requested(hub) == {"vae"} and not hub.downloads(FILES)
+    assert weights_requested(hub) == {"vae"}
+    # A file's header tells whether it also holds a component that is wanted.
+    assert all(each.partial for each in hub.requests if (each.repo, each.method) == (FILES, "GET") and each.file)
 
 
 def test_a_variant_is_downloaded_in_place_of_the_plain_weights(hub, settings, miniature_copy):

@@ -127,20 +127,20 @@ def sdxl():
 
 @pytest.mark.filterwarnings("ignore:.*stays unquantized")
 @pytest.mark.parametrize(
-    ("make", "call", "is_fused"),
+    ("make", "call", "fused"),
     [
-        (chroma, SHORT, True),
-        (vace, SHORT | {"num_frames": 5}, True),
-        (animate, {"image": FRAME, "pose_video": CLIP, "face_video": CLIP, "segment_frame_length": 5}, True),
-        (krea2, SHORT, True),
-        (qwen_image21, {}, True),
-        (ltx2, SHORT | {"num_frames": 5}, True),
-        (hunyuan_video15, {"num_frames": 1}, False),
-        (sdxl, {}, False),
+        (chroma, SHORT, {True}),
+        (vace, SHORT | {"num_frames": 5}, {True}),
+        (animate, {"image": FRAME, "pose_video": CLIP, "face_video": CLIP, "segment_frame_length": 5}, {True}),
+        (krea2, SHORT, {True}),
+        (qwen_image21, {}, {True}),
+        (ltx2, SHORT | {"num_frames": 5}, {True}),
+        (hunyuan_video15, {"num_frames": 1}, {False}),
+        (sdxl, {}, {True, False}),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
-def test_it_draws_nearly_what_its_dense_twin_does(make, call, is_fused, fast_paths, device, tmp_path):
+def test_it_draws_nearly_what_its_dense_twin_does(make, call, fused, fast_paths, device, tmp_path):
     def output():
         noise, sizes = torch.Generator().manual_seed(0), {"height": 32, "width": 32, "num_inference_steps": 2}
         return pipe(prompt="a red fox", generator=noise, output_type="pt", **sizes | call)[0]
@@ -150,7 +150,7 @@ def test_it_draws_nearly_what_its_dense_twin_does(make, call, is_fused, fast_pat
     actual, components = output(), report(pipe).components
     denoiser = components.get("transformer") or components["unet"]
     assert (denoiser.method, components["text_encoder"].method) == ("omni_int8", "omni_int8")
-    assert {block.fused for block in denoiser.blocks} == {is_fused}
+    assert {block.fused for block in denoiser.blocks} == fused
     for name in (name for name, component in components.items() if component.method):
         getattr(pipe, name).dequantize()
     assert 0 < relative_error(actual, output()) < 0.02

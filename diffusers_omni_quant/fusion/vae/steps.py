@@ -70,7 +70,8 @@ class Convolution(NamedTuple):
             before, after = (frames, 0) if causal else (frames // 2, frames // 2)
             return cls(inner, inner.padding[1:], inner.padding_mode, before, after, repeats=True)
         if "spatial_padding" in vars(module):  # MiniMax-H3's.
-            return cls(module, (module.spatial_padding,) * 2, module.spatial_padding_mode, module.temporal_padding)
+            own = vars(module)
+            return cls(module, (own["spatial_padding"],) * 2, own["spatial_padding_mode"], own["temporal_padding"])
         if "_padding" in vars(module):  # Wan's and Qwen-Image's.
             columns, _, rows, _, *frames = vars(module)["_padding"]
             return cls(module, (rows, columns), "zeros", *frames)
