@@ -3,14 +3,14 @@
     python examples/train_lora.py my-pictures my-lora --model black-forest-labs/FLUX.2-klein-base-4B
 
 Each picture has its caption beside it: cat.jpg and cat.txt. `pipe.load_lora_weights("my-lora")` loads the result,
-into a quantized pipeline or a dense one. Ctrl-C stops early, and saves what has been learned.
+into a quantized pipeline or a dense one. Ctrl-C stops early. What has been learned is saved, also after an error.
 """
 
 import argparse
-import contextlib
+import json
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +35,8 @@ def read_captions(folder: Path) -> dict[Path, str]:
     for path in paths:
         try:
             Image.open(path).load()  # A damaged picture fails now, before the model is loaded.
-            captions[path] = path.with_suffix(".txt").read_text("utf-8-sig").strip()
+            caption = path.with_suffix(".txt").read_bytes()
+            captions[path] = caption.decode(json.detect_encoding(caption)).strip()  # UTF-8, 16 or 32.
         except (OSError, UnicodeError) as error:
             raise ValueError(f"{path} or its caption {path.stem}.txt cannot be read: {error}") from error
     return captions
@@ -47,7 +48,10 @@ def encode(pipe: Any, captions: dict[Path, str], resolution: int) -> list[Exampl
     prompts = {text: pipe.encode_prompt(text)[0].cpu() for text in tqdm(set(captions.values()), "Captions")}
     examples, unit = [], 2 * pipe.vae_scale_factor
     for path, text in tqdm(captions.items(), "Pictures"):
-        picture = ImageOps.exif_transpose(Image.open(path)).convert("RGBA")
+        picture = ImageOps.exif_transpose(Image.open(path))
+        if picture.mode.startswith("I"):  # Pillow would clip 16 bits to 8, not scale them.
+            picture = picture.point(lambda value: value / 257)
+        picture = picture.convert("RGBA")
         picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture).convert("RGB")
         factor = min(resolution / math.sqrt(picture.width * picture.height), 1)
         width, height = (max(int(side * factor) // unit, 1) * unit for side in picture.size)
@@ -68,7 +72,8 @@ def flow_loss(model: Any, example: Example, device: torch.device) -> torch.Tenso
     return torch.nn.functional.mse_loss(velocity.float(), noise - clean)
 
 
-def train(model: Any, examples: list[Example], device: torch.device, options: argparse.Namespace) -> None:
+def train(model: Any, examples: list[Example], device: torch.device, options: argparse.Namespace) -> Iterator[int]:
+    """Yields the number of steps after each."""
     linear = [name for name, layer in model.named_modules() if isinstance(layer, torch.nn.Linear) and "blocks" in name]
     model.requires_grad_(False).add_adapter(LoraConfig(r=options.rank, lora_alpha=options.rank, target_modules=linear))
     cast_training_params(model, torch.float32)
@@ -78,7 +83,7 @@ def train(model: Any, examples: list[Example], device: torch.device, options: ar
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, options.steps)
     order: list[Example] = []
     mean = 0.0
-    with contextlib.suppress(KeyboardInterrupt), tqdm(range(options.steps), "Training") as progress:
+    with tqdm(range(options.steps), "Training") as progress:
         for step in progress:
             order = order or random.sample(examples, len(examples))
             loss = flow_loss(model, order.pop(), device)
@@ -89,6 +94,7 @@ def train(model: Any, examples: list[Example], device: torch.device, options: ar
             schedule.step()
             mean += (loss.item() - mean) / min(step + 1, 50)
             progress.set_postfix(loss=f"{mean:.4f}", refresh=False)
+            yield step + 1
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -107,23 +113,29 @@ def main(arguments: Sequence[str] | None = None) -> None:
         parser.error("the steps, the rank, the learning rate and the resolution must be above zero")
     if any(options.out.glob("*.safetensors")):
         parser.error(f"{options.out} holds weights already")
+    dtype = torch.bfloat16 if torch.accelerator.is_available() else torch.float32
     try:
         captions = read_captions(options.pictures)
-        config = None if options.quantization == "none" else pipeline_config(options.quantization)
+        settings = {"dtype": dtype, "quantization_config": pipeline_config(options.quantization), "device_map": "auto"}
         options.out.mkdir(parents=True, exist_ok=True)
+        pipe = DiffusionPipeline.from_pretrained(options.model, **settings)
     except (OSError, ValueError) as error:
         parser.error(str(error))
-
-    dtype = torch.bfloat16 if torch.accelerator.is_available() else torch.float32
-    pipe = DiffusionPipeline.from_pretrained(options.model, dtype=dtype, quantization_config=config, device_map="auto")
     if not type(pipe).__name__.startswith("Flux2"):
         parser.error(f"{options.model} is a {type(pipe).__name__}, and this script trains FLUX.2")
     examples = encode(pipe, captions, options.resolution)
     random.seed(options.seed)
     torch.manual_seed(options.seed)
-    train(pipe.transformer, examples, pipe._execution_device, options)
-    pipe.save_lora_weights(options.out, transformer_lora_layers=get_peft_model_state_dict(pipe.transformer))
-    print(f"Saved {options.out / 'pytorch_lora_weights.safetensors'}")
+    steps = 0
+    try:
+        for done in train(pipe.transformer, examples, pipe._execution_device, options):
+            steps = done
+    except KeyboardInterrupt:
+        print("Stopped early.")
+    finally:
+        if steps:
+            pipe.save_lora_weights(options.out, transformer_lora_layers=get_peft_model_state_dict(pipe.transformer))
+            print(f"Saved {options.out / 'pytorch_lora_weights.safetensors'} after {steps} steps")
 
 
 if __name__ == "__main__":

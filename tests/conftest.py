@@ -7,6 +7,7 @@ import torch
 from hypothesis import settings
 
 from diffusers_omni_quant.kernels import runtime
+from tests.support.narrow_floats import speed_up_narrow_floats
 from tests.support.triton_tools import INTERPRETED, correct_interpreter_rounding, speed_up_interpreter_flips
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
@@ -15,6 +16,8 @@ settings.load_profile("seeded")
 if INTERPRETED:
     correct_interpreter_rounding()
     speed_up_interpreter_flips()
+if not torch.cuda.is_available():
+    speed_up_narrow_floats()
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"  # For the processes that tests start.

@@ -25,7 +25,7 @@ from ..common.errors import InputError
 from ..pipeline.calling import accepted_by, makes_video
 from ..pipeline.opening import checked_pipeline
 from ..pipeline.running import SEED_LIMIT, Film, draw, film
-from ..reporting.report import report
+from ..reporting.report import report, why_attention_is_unused
 from . import like, metadata, results
 from . import options as flags
 from .model import resolve_model
@@ -128,6 +128,8 @@ def run(options: Namespace) -> int:
             written.append({"file": str(file), **sizes, "prompt": prompt, "seed": seed, "seconds": seconds})
             if len(calls) > 1:
                 complain(f"[{done}/{len(calls)}] {_wrote(written[-1])}")
+    if unused := why_attention_is_unused(pipe):
+        complain(unused)
     lines = [f"Wrote {len(written)} files into {paths[0].parent}"] if len(calls) > 1 else map(_wrote, written)
     show(options, written[0] | {"results": written, "report": report(pipe).to_dict()}, *lines)
     return SUCCESS

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 from argparse import Namespace
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -54,8 +55,10 @@ def follow(record: dict[str, Any], options: Namespace, call: dict[str, Any]) -> 
     options.seed = record["seed"] if options.seed is None else options.seed
     options.dtype = options.dtype or record["dtype"]
     if options.lora and options.lora_scale is None:
-        scales = {_label(lora): lora["scale"] for lora in record["loras"]}
-        options.lora_scale = [scales.get(_label(lora), 1.0) for lora in loras_of(options)]
+        scales = defaultdict(list)  # Trainers give all their files one name, so those pair up in their order.
+        for lora in record["loras"]:
+            scales[_label(lora)].append(lora["scale"])
+        options.lora_scale = [(scales[_label(lora)] or [1.0]).pop(0) for lora in loras_of(options)]
     if not options.specs and options.gguf_model is None:
         entries = _quantization(record, dict(options.file))
         options.specs, options.file = [json.dumps(entries)] if any(entries.values()) else [], []
@@ -95,11 +98,11 @@ def _lacking(record: dict[str, Any], options: Namespace, call: dict[str, Any]) -
 
     if differs(record["model"], public_name(options.model)):
         yield f"the model {record['model']}"
-    files, loras = quantization_and_files(options)[1], set(map(_label, loras_of(options)))
+    files, loras = quantization_and_files(options)[1], Counter(map(_label, loras_of(options)))
     entries = {name: entry for name, entry in record["quantization"].items() if isinstance(entry, dict)}
     stray = {name: value for name, entry in entries.items() for key, value in entry.items() if key.lower() in FILE_KEYS}
     for name, file in (stray | record["files"]).items():
         if differs(file, files.get(name, "")):
             yield f"--file {name}={file}"
-    yield from (f"--lora {label}" for label in map(_label, record["loras"]) if label not in loras)
+    yield from (f"--lora {label}" for label in (Counter(map(_label, record["loras"])) - loras).elements())
     yield from (f"its own {name}" for name in map(str, [*record["inputs"], *record["call"]]) if name not in call)

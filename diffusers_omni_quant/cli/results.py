@@ -29,7 +29,7 @@ def paths_for(calls: Sequence[tuple[str, int]], out: Path | None, is_video: bool
     elif out.suffix.lower() in suffixes:
         paths = [out]
     else:
-        raise InputError(f"--out {out} must end in one of {', '.join(suffixes)}.")
+        raise InputError(f"--out {out} must end in one of {', '.join(suffixes)}, or be a folder that exists.")
     if is_video and importlib.util.find_spec("av") is None:
         raise ImportError("Writing a video needs the video extra: pip install av.")
     for path in paths:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from ..hosts.models import models_of
 from ..pipeline.calling import makes_video
 from ..pipeline.opening import device_name, offloaded
 from ..pipeline.running import draw, film
+from ..reporting.report import why_attention_is_unused
 from .memory import Peaks, stage_peaks
 
 
@@ -94,4 +96,7 @@ def record(
             seconds.append(elapsed)
             embeddings += [tensor.cpu().contiguous() for tensor in seen[:1]]
             seen.clear()
+    if unused := why_attention_is_unused(pipe):
+        warnings.warn(f"The figures say nothing of that attention, since {unused}", stacklevel=2)
+        label += " (did not apply)"
     return Run(label, device_name(device), offload, weight_bytes, peaks, warmup_seconds, seconds, clips, embeddings)

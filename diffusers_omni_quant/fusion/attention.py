@@ -134,8 +134,7 @@ def _in_8_bits(
     arguments, sparsity = (query, key, value, by_key, value_dtype(query.device), factors), request.sparsity
     if sparsity is not None:
         obstacle = request.why_dense() or sparsity.obstacle(query.shape[1], key.shape[1])
-        if not torch.compiler.is_compiling():
-            request.sparse_obstacle = obstacle
+        request.sparse_obstacle = obstacle
         if obstacle is None and not progress.is_early:
             return sparse_attention(*arguments, sparsity.video(query, processes), sparsity.density)
     return int8_attention(*arguments)
@@ -174,9 +173,7 @@ def attention(
     options = {"backend": processor._attention_backend, "parallel_config": processor._parallel_config, **options}
     if request is not None:
         parallel = options["parallel_config"]
-        obstacle = int8_obstacle(query, key, mask, processor._attention_backend, parallel)
-        if not torch.compiler.is_compiling():
-            request.obstacle = obstacle
+        obstacle = request.obstacle = int8_obstacle(query, key, mask, processor._attention_backend, parallel)
         if obstacle is None and _processes(parallel) == 1:
             return _in_8_bits(request, 1, query, key, value, mask).flatten(2)
         if obstacle is None:

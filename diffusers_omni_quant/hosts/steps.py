@@ -26,6 +26,9 @@ class _CountedBar:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._bar, name)
 
+    def __len__(self) -> int:
+        return len(self._bar)
+
     def __enter__(self) -> _CountedBar:
         self._bar.__enter__()
         progress.set(self._step, self._steps)

@@ -49,7 +49,9 @@ def check_experts(loras: Sequence[Lora], denoisers: Sequence[str]) -> None:
 def add_loras(pipe: Any, loras: Sequence[Lora], local_files_only: bool) -> None:
     names = [f"lora_{index}" for index in range(len(loras))]
     for name, lora in zip(names, loras, strict=True):
-        _load(pipe, lora, name, local_files_only)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Already found a `peft_config`")  # Several adapters are what was asked.
+            _load(pipe, lora, name, local_files_only)
     if loras:
         pipe.set_adapters(names, [lora.scale for lora in loras])
 

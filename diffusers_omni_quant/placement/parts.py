@@ -23,11 +23,15 @@ TRAINED = "<trained>"  # That of the weights that an optimizer updates, wherever
 _SMALL = 2**17  # Bytes. Such tensors are summed together, since a switch of pipelines waits for the launches.
 
 
-def version_of(tensor: torch.Tensor) -> int:
+def _version_or_none(tensor: torch.Tensor) -> int | None:
     try:
         return tensor._version
     except RuntimeError:  # It was made in inference mode.
-        return 0
+        return None
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    return _version_or_none(tensor) or 0
 
 
 def _as_inference(value: torch.Tensor) -> torch.Tensor:
@@ -75,6 +79,7 @@ class Part:
         """Of the resident tensors when they equalled the copy."""
         self._places: list[tuple[Any, ...]] = []
         self._versions: list[int] = []
+        self._are_inference = [_version_or_none(tensor) is None for tensor in self.tensors]
 
     def find_files(self, mappings: Mappings) -> None:
         self.in_file, self.mapped_files, opened = 0, set(), {}
@@ -111,8 +116,8 @@ class Part:
         return before != self._versions
 
     def _point_at(self, values: Sequence[torch.Tensor]) -> None:
-        for tensor, value in zip(self.tensors, values, strict=True):
-            tensor.data = _as_inference(value) if tensor.is_inference() else value
+        for tensor, value, is_inference in zip(self.tensors, values, self._are_inference, strict=True):
+            tensor.data = _as_inference(value) if is_inference else value
         self._note_state()
 
     def upload(self, card: Card, pairs: list[tuple[torch.Tensor, torch.Tensor]]) -> Any:

@@ -134,7 +134,7 @@ def with_files(spec: str | Mapping[str, Any] | None, files: Mapping[str, str]) -
 
 def with_attention(spec: str | Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
     """As plain data, the spec in which each denoiser that is quantized has those settings of attention."""
-    entries = with_files(spec, {})
+    entries, has_denoiser = with_files(spec, {}), False
     for name, given in entries.items():
         if (config := component_config(given)) is None or not (name in ("default", "unet") or "transformer" in name):
             continue
@@ -143,6 +143,11 @@ def with_attention(spec: str | Mapping[str, Any], settings: Mapping[str, Any]) -
         is_reference = not isinstance(given, Mapping) and config.source is not None
         own = _lower_keys(given) if isinstance(given, Mapping) else {"method": "gguf" if is_reference else given}
         entries[name] = own | ({"gguf_model": given} if is_reference else {}) | dict(settings)
+        if entries[name].get("attention") == "int8" and "attention_density" not in settings:
+            entries[name].pop("attention_density", None)
+        has_denoiser = True
+    if not has_denoiser:
+        raise InputError("--attention needs a quantized transformer or UNet, and the settings name none.")
     return entries
 
 

@@ -22,7 +22,7 @@ from ..kernels.runtime import failure
 from ..kernels.scaled_gemm import HOPPER_FORM
 from ..layers import PackedWeight, QuantizedLinear
 from ..layers.joined import JoinedLinear
-from ..placement import device_of, note_of, streamed_bytes
+from ..placement import device_of, is_denoiser, note_of, streamed_bytes
 from ..planning.plan import Plan
 from ..planning.risks import other_weights
 from ..products import DENSE, PRODUCTS
@@ -161,6 +161,17 @@ def describe(model: nn.Module, config: Any, device: torch.device) -> ComponentRe
     note = "; ".join(filter(None, remarks))
     streamed = min(streamed_bytes(model), total)
     return ComponentReport(type(model).__name__, method, str(device), total, layers, blocks, note, streamed)
+
+
+def why_attention_is_unused(pipeline: Any) -> str | None:
+    """After a call, for a pipeline in which no block has run the faster attention that was asked for."""
+    for name, model in models_of(pipeline).items():
+        if (asked := getattr(config_of(model), "attention", None)) and is_denoiser(name, type(model)):
+            notes = [block.note for block in report(model).components["model"].blocks]
+            wanted = "sparse attention" if asked == "sparse" else "8-bit attention"
+            if not any(part.startswith(wanted) for note in notes for part in note.split("; ")):
+                return f"{name} ran no {wanted} ({notes[-1]})."
+    return None
 
 
 def _block(name: str, forward: BlockForward, device: torch.device, asked: str | None) -> BlockReport:

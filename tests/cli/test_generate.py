@@ -112,6 +112,18 @@ def test_a_png_says_how_it_was_made_and_is_made_again(generate, tmp_path):
     assert "the model miniature; --file transformer=tuned.gguf; --lora style.safetensors" in notes
 
 
+def test_loras_of_one_name_keep_their_scales_and_unused_attention_is_named(generate):
+    loras = []
+    for name in ("style", "face"):
+        Path(name).mkdir()
+        loras += ["--lora", write_lora(Path(name, "weights.safetensors"))]
+    generate(*DRAW, *loras, "--lora-scale", 0.2, "--lora-scale", 0.9, "--out", "first.png")
+    generate("--like", "first.png", *loras, "--out", "again.png")
+    assert pixels("again.png") == pixels("first.png")
+    _, notes = generate("--like", "first.png", *loras[:2], "--quantization", "int8", "--attention", "sparse")
+    assert "made with --lora weights.safetensors" in notes and "transformer ran no sparse attention" in notes
+
+
 def test_a_png_records_what_auto_chose(generate):
     generate(*DRAW, "--quantization", "auto")
     assert "auto" not in json.loads(text_of("picture.png")["omni_quant"])["quantization"].values()

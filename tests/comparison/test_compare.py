@@ -185,3 +185,10 @@ def test_a_loaded_pipeline_with_a_step_cache_is_refused():
     pipe.transformer.enable_cache(diffusers.PyramidAttentionBroadcastConfig(2, current_timestep_callback=lambda: 500))
     with pytest.raises(ValueError, match="transformer has a step cache"):
         compare(pipe, "Q2_K", PROMPT, **QUICK)
+
+
+def test_attention_that_never_ran_is_not_scored_in_silence():
+    spec = {"transformer": {"method": "int8", "attention": "sparse"}}
+    with pytest.warns(UserWarning, match="ran no sparse attention"):
+        result = compare(miniature.PATH, spec, "a red circle", **QUICK | {"num_inference_steps": 1})
+    assert "did not apply" in json.dumps(result.to_dict())

@@ -1,7 +1,9 @@
+import numpy
 import pytest
 import torch
 from diffusers import DiffusionPipeline
 from PIL import Image, ImageDraw
+from safetensors.torch import load_file
 
 from diffusers_omni_quant import miniature
 from examples import train_lora
@@ -53,3 +55,21 @@ def test_a_bad_folder_is_refused_before_the_load(pictures, capsys, damage, messa
     with pytest.raises(SystemExit):
         run(pictures)
     assert message in capsys.readouterr().err
+
+
+def test_an_error_loses_no_finished_step(pictures, monkeypatch, capsys):
+    flow_loss, factors = train_lora.flow_loss, iter([1, torch.nan])
+    monkeypatch.setattr(train_lora, "flow_loss", lambda *arguments: flow_loss(*arguments) * next(factors))
+    with pytest.raises(RuntimeError, match="non-finite"):
+        run(pictures, "--quantization", "none")
+    weights = load_file(pictures.parent / "lora/pytorch_lora_weights.safetensors")
+    assert "after 1 steps" in capsys.readouterr().out and all(each.isfinite().all() for each in weights.values())
+
+
+def test_sixteen_bits_and_utf_16_read_as_eight_do(pictures):
+    grey = Image.open(pictures / "red.png").convert("L")
+    grey.save(pictures / "red.png")
+    Image.fromarray(numpy.asarray(grey).astype("uint16") * 257).save(pictures / "green.png")
+    (pictures / "green.txt").write_text("a red ring on blue", "utf-16")
+    pipe = DiffusionPipeline.from_pretrained(miniature.PATH, dtype=torch.float32)
+    torch.testing.assert_close(*train_lora.encode(pipe, train_lora.read_captions(pictures), 64))

@@ -190,23 +190,26 @@ def test_compiled_blocks_follow_the_step(device):
     model = quantized(families.build("wan"), device)
     call = call_for(model, Sizes(1, 16, 6, 2, device, torch.float32))
 
-    def early_and_late():
+    def early_and_late(model):
         sparsity.progress.set(0, 5)
         early = model(**call)[0]
         sparsity.progress.set()
         return early, model(**call)[0]
 
     with mock.patch.object(attention, "sparse_attention", sparse_attention):
-        early, late = early_and_late()
+        eager, model = model, copy.deepcopy(model)
+        early, late = early_and_late(eager)
         model.compile_repeated_blocks(fullgraph=True, backend="aot_eager")
-        for actual, expected in zip(early_and_late(), (early, late), strict=True):
+        for actual, expected in zip(early_and_late(model), (early, late), strict=True):
             assert relative_error(actual, expected) < relative_error(early, late) / 3
+    assert notes(model) == notes(eager)
 
 
 def test_modular_loops_and_bars_that_are_iterated_tell_the_step(wan):
     from diffusers.modular_pipelines.wan.denoise import WanDenoiseStep
 
     assert [sparsity.progress.is_early for _ in wan.progress_bar(range(6))] == [True, True, *[False] * 4]
+    assert len(wan.progress_bar(range(6))) == 6
     with WanDenoiseStep().progress_bar(total=5) as bar:
         assert sparsity.progress.is_early
         bar.update()

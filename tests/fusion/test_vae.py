@@ -221,6 +221,15 @@ def test_it_follows_the_denoiser_in_a_load_in_place_and_in_a_saved_folder(spec, 
     assert [is_fused(each) for each in (loaded, quantize(dense, spec), load(tmp_path))] == [expected] * 3
 
 
+def test_a_shared_vae_follows_the_last_settings():
+    vae = diffusers.AutoencoderKLFlux2.from_pretrained(miniature.PATH / "vae")
+    unfused = {"transformer": {"method": "int8", "fused": False}}
+    for spec in ({"transformer": "int8", "vae": None}, {"transformer": "int8"}, unfused):
+        options = {"vae": vae, "text_encoder": None, "quantization_config": pipeline_config(spec)}
+        pipeline = diffusers.Flux2Pipeline.from_pretrained(miniature.PATH, **options)
+        assert is_fused(pipeline) == (spec == {"transformer": "int8"})
+
+
 def test_it_follows_a_denoiser_that_is_passed_in():
     load = diffusers.DiffusionPipeline.from_pretrained
     assert is_fused(load(miniature.PATH, transformer=quantize(load(miniature.PATH).transformer, "int8")))

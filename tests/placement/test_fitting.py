@@ -317,6 +317,13 @@ def test_bad_limits_change_nothing(pair, limits, cause):
     assert_same(*pair)
 
 
+def test_a_call_in_inference_mode_leaves_the_weights_as_they_were():
+    fit(pipeline := load(), tight(pipeline))
+    with torch.inference_mode():
+        draw(pipeline)
+    assert streamed(pipeline) and not any(weight.is_inference() for weight in pipeline.transformer.parameters())
+
+
 @pytest.mark.parametrize("at_load", [True, False])
 def test_a_pipeline_that_was_loaded_in_inference_mode(at_load, device):
     limits = tight(resident := load())
