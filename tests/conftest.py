@@ -7,7 +7,7 @@ import torch
 from hypothesis import settings
 
 from diffusers_omni_quant.kernels import runtime
-from tests.support.narrow_floats import speed_up_narrow_floats
+from tests.support.shortcuts import remember_encodings, speed_up_narrow_floats
 from tests.support.triton_tools import INTERPRETED, correct_interpreter_rounding, speed_up_interpreter_flips
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
@@ -18,13 +18,18 @@ if INTERPRETED:
     speed_up_interpreter_flips()
 if not torch.cuda.is_available():
     speed_up_narrow_floats()
+    remember_encodings()
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"  # For the processes that tests start.
 
 
-def pytest_collection_finish():
-    gc.freeze()  # Each full collection would walk all that torch and the hosts have imported.
+@pytest.fixture(autouse=True, scope="module")
+def _quick_collections():
+    """Each full collection would walk all that torch, the libraries and earlier tests' fixtures have made."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(50_000, 10, 10)
 
 
 def pytest_collection_modifyitems(items):

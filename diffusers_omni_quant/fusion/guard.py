@@ -131,7 +131,8 @@ class FusedForward(BlockForward):
         return self._guarded(args, kwargs) if result is None else result
 
     def _attempt(self, x: torch.Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if x.ndim not in self.axes or x.dtype == torch.float64 or x.numel() == 0:
+        # With dynamic=True, Dynamo makes these numbers symbols, among which `in` finds none.
+        if all(x.ndim != each for each in self.axes) or x.dtype == torch.float64 or x.numel() == 0:
             return "the input is empty, is float64 or has other axes"
         return self._fused(args, kwargs) if self.agreed is None else self._on_trial(args, kwargs)
 

@@ -23,13 +23,15 @@ def rotated(values: torch.Tensor, group: int) -> torch.Tensor:
     """By sums in the kernel's order. A matrix product would round by the device, the batch and the TF32 setting."""
     if group == 1:
         return values
-    shape, stride, values = values.shape, 1, values * group**-0.5
+    shape, stride = values.shape, 1
+    values = (values * group**-0.5).reshape(-1, group).t().contiguous()  # So that each sum runs along long rows.
+    count = values.shape[1]
     while stride < group:
-        a, b, c, d = values.reshape(-1, 4, stride).unbind(1)
+        a, b, c, d = values.view(group // (4 * stride), 4, stride * count).unbind(1)
         first_sum, first_gap, second_sum, second_gap = a + b, a - b, c + d, c - d
         parts = (first_sum + second_gap, first_sum - second_gap, second_sum + first_gap, second_sum - first_gap)
         values, stride = torch.stack(parts, 1), 4 * stride
-    return values.view(shape)
+    return values.view(group, count).t().contiguous().view(shape)
 
 
 @jit

@@ -25,6 +25,7 @@ ROUNDING_VERSION = 1
 _CPU_STEP, _LEAST_GPU_STEP, _MOST_GPU_STEP = 2**17, 2**19, 2**23
 _LEAST_PIECE, _MOST_PIECE = 2**17, 2**24  # Bytes.
 _PIECES_AHEAD, _FEW_PIECES_AHEAD = 16, 4
+_LEAST_TO_TRIM = 2**18  # Bytes. For a smaller tensor, giving memory back takes longer than making it.
 _STEPS_IN_A_LOAD = 1000  # It keeps those temporaries, and the pieces under way, to a few percent of the result.
 
 
@@ -124,7 +125,7 @@ class _Making:
             self.is_finite = self.is_finite & scale.isfinite().all()
         if self.device != self.values.device:
             torch.cuda.current_stream(self.device).synchronize()  # The CPU is about to use what the GPU writes.
-        elif self.values.is_cpu and not self._is_as_stored:
+        elif self.values.is_cpu and not self._is_as_stored and self.values.nbytes >= _LEAST_TO_TRIM:
             return_freed_memory()
         return Made(self.values, scale, self.is_finite)
 

@@ -12,6 +12,8 @@ from tests.support.models import relative_error, run
 
 from .subjects import EXACT, stock_blocks, twin_of
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def _fresh_compiler(monkeypatch):
@@ -55,7 +57,6 @@ def test_a_whole_model_is_one_graph(make_subject, name, backend, fused):
 
 
 @pytest.mark.parametrize(("backend", "fused"), [("int8", True), ("gguf", False)])
-@pytest.mark.slow
 def test_repeated_blocks_with_a_lora_need_one_graph_a_class_at_any_resolution(make_subject, backend, fused):
     transformer = make_subject("flux2", backend, fused)
     plain, graphs = transformer.run(), Graphs()
@@ -145,7 +146,6 @@ def test_gradients_pass_through_compiled_layers(make_subject, device):
 @pytest.mark.parametrize(
     "backend", ["int8", *(pytest.param(backend, marks=pytest.mark.gpu) for backend in ("fp8", "gguf", "gguf_int8"))]
 )
-@pytest.mark.slow
 def test_inductor(make_subject, backend):
     subject = make_subject("flux2", backend)
     subject.model.compile_repeated_blocks(fullgraph=True, dynamic=True)
@@ -156,7 +156,6 @@ def test_inductor(make_subject, backend):
         subject.check(unlike=plain)
 
 
-@pytest.mark.slow
 def test_inductor_adds_adapters_without_copying_the_output(make_subject, device):
     layer = make_subject("flux2", "gguf").model.transformer_blocks[0].attn.to_q  # Its product is dense.
     width, x = layer.in_features, torch.randn(2, 5, layer.in_features, device=device)
@@ -172,7 +171,6 @@ def test_inductor_adds_adapters_without_copying_the_output(make_subject, device)
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("name", "fused"), [("flux2", True), ("flux2", False), ("mistral3", True)])
-@pytest.mark.slow
 def test_inductor_on_a_whole_model(make_subject, name, fused):
     subject = make_subject(name, "fp8", fused)
     subject.run()

@@ -12,6 +12,7 @@ from diffusers_omni_quant import fit
 from .support import hard_cap, streamed
 
 MIB = 2**20
+PAGE = 20 * MIB  # Expandable segments grow by this, and torch checks its cap before it rounds up.
 pytestmark = pytest.mark.gpu
 
 
@@ -20,6 +21,10 @@ def card():
     """In place of the one that counts."""
     gc.collect()
     torch.cuda.empty_cache()
+
+
+def is_expandable():
+    return any(segment["is_expandable"] for segment in torch.cuda.memory_snapshot())
 
 
 def transformer(seed):
@@ -62,7 +67,7 @@ def test_a_limit_holds_on_a_card_that_has_more():
     torch.cuda.reset_peak_memory_stats()
     fit(model, {0: 500 * MIB})
     assert all(torch.equal(output(model), expected) for _ in range(3)) and streamed(model, "model")
-    assert torch.cuda.max_memory_reserved() - before <= 500 * MIB
+    assert torch.cuda.max_memory_reserved() - before <= 500 * MIB + PAGE * is_expandable()
 
 
 def test_a_model_in_its_loader_s_one_allocation_adapts_to_a_larger_call(tmp_path):
@@ -71,4 +76,5 @@ def test_a_model_in_its_loader_s_one_allocation_adapts_to_a_larger_call(tmp_path
     with hard_cap(1300 * MIB):
         model = fit(type(model).from_pretrained(tmp_path, dtype=torch.bfloat16, device_map="cuda"))
         assert output(model).isfinite().all() and not streamed(model, "model")
-        assert torch.equal(output(model, 16384), expected) and streamed(model, "model")
+        assert torch.equal(output(model, 16384), expected)
+        assert streamed(model, "model") or is_expandable()  # With no gaps between segments, it just fits.

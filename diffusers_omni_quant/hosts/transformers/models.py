@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 from transformers import GenerationConfig, PreTrainedConfig
+from transformers.initialization import no_init_weights
 from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_NAME, WEIGHTS_NAME, cached_file
 
 from ...common.private import private
@@ -107,7 +108,7 @@ def build(
     model_config = _read_config(model_class, location, hub_arguments(kwargs))
     weights = _weights(model_config, location, config, kwargs)
     dtype = _dtype(model_config, weights, kwargs.get("dtype"))
-    with torch.device("meta"):
+    with torch.device("meta"), no_init_weights():
         make = private(model_class, "_from_config", "building text encoders as transformers does")
         model = make(model_config, dtype=dtype) if make else model_class(model_config).to(dtype)
     for alias in model.all_tied_weights_keys:  # Whether a tie holds depends on the checkpoint.

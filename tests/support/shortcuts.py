@@ -1,9 +1,12 @@
-"""Most CPUs have no 16-bit arithmetic, and torch's stand-in for it would take a third of the tests' time."""
+"""For a CPU: the same values sooner, where the tests would spend most of their time."""
 
 import functools
+import hashlib
 
 import torch
 from torch.nn import functional
+
+from diffusers_omni_quant.formats.ggml_blocks import Blocks
 
 _NARROW = (torch.bfloat16, torch.float16)
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -26,5 +29,22 @@ def _in_float32(function):
 
 
 def speed_up_narrow_floats():
+    """Most CPUs have no 16-bit arithmetic, and torch's stand-in for it is slow."""
     for name in ("linear", "conv2d", "conv3d"):
         setattr(functional, name, _in_float32(getattr(functional, name)))
+
+
+def remember_encodings():
+    """Hundreds of loads make the same few models into the same GGUF types."""
+    encode, known = Blocks.encode, {}
+
+    def remembered(format, rows):
+        if type(rows) is not torch.Tensor or not rows.is_cpu:
+            return encode(format, rows)
+        values = rows.float().contiguous().numpy()
+        key = format.name, values.shape, hashlib.sha1(values, usedforsecurity=False).digest()
+        if key not in known:
+            known[key] = encode(format, rows)
+        return known[key]._replace(qweight=known[key].qweight.clone())
+
+    Blocks.encode = remembered
