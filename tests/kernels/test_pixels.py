@@ -5,6 +5,7 @@ import torch
 from torch.nn import functional
 
 from diffusers_omni_quant.kernels import groups, pixels
+from diffusers_omni_quant.kernels.runtime import triton
 from tests.support.exact import relative_error
 from tests.support.triton_tools import INTERPRETED, compile_for_gpu
 
@@ -61,10 +62,12 @@ def test_offsets_past_two_to_the_31(device):
     assert torch.equal(whole[:, -1:], last)
 
 
-@pytest.mark.skipif(INTERPRETED, reason="the interpreter compiles nothing")
+@pytest.mark.skipif(triton is None or INTERPRETED, reason="needs Triton's compiler")
 @pytest.mark.parametrize("arch", [80, 120])
-@pytest.mark.parametrize("kernel", [pixels.pixels_kernel, groups.sums_kernel, groups.affine_kernel], ids=str)
-def test_it_builds(kernel, arch):
+@pytest.mark.parametrize(
+    "kernel", [pixels.pixels_kernel, groups.sums_kernel, groups.affine_kernel], ids=["pixels", "sums", "affine"]
+)
+def test_it_compiles(kernel, arch):
     constants = {"CHANNELS": 96, "BLOCK": 16 if kernel is groups.affine_kernel else 128, "PIXELS": 32}
     constants |= {"PARTS": groups.PARTS}
     types = {
