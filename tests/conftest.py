@@ -1,9 +1,11 @@
 import functools
 import gc
 import os
+from unittest import mock
 
 import pytest
 import torch
+from diffusers.hooks.group_offloading import ModuleGroup
 from hypothesis import settings
 
 from diffusers_omni_quant.kernels import runtime
@@ -82,6 +84,14 @@ def checkpoint(tmp_path_factory):
         return type(model), folder
 
     return save
+
+
+@pytest.fixture
+def offloading(monkeypatch):
+    """diffusers 0.40 asks for an accelerator, even to offload from CPU to CPU."""
+    if not torch.cuda.is_available():
+        with_accelerator = mock.patch("torch.accelerator.current_accelerator", lambda: torch.device("cpu"))
+        monkeypatch.setattr(ModuleGroup, "__init__", with_accelerator(ModuleGroup.__init__))
 
 
 @pytest.fixture

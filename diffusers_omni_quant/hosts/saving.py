@@ -44,6 +44,8 @@ def save_pretrained(original: Callable[..., Any], saved: Any, /, *args: Any, **k
     models = {name: model for name, model in models_of(saved).items() if hasattr(model, "save_pretrained")}
     if not any(has_our_layers(model) or is_placed(model) or model in dequantized for model in models.values()):
         return original(saved, *args, **kwargs)
+    if hasattr(saved, "load_components"):  # Or diffusers 0.40 leaves the index pointing at the dense source.
+        kwargs.setdefault("overwrite_modular_index", True)
     given = inspect.signature(original).bind(saved, *args, **kwargs)
     target, variant = given.arguments["save_directory"], given.arguments.get("variant")
     folder = Path(target)

@@ -11,8 +11,9 @@ import torch
 from .launcher import Launcher
 from .rows import RowCode, finish_rows, round_to
 from .runtime import Operation, jit, tl
+from .tiles import is_hopper
 
-COLUMNS, WARPS, TILES = 64, 4, 2
+COLUMNS, WARPS = 64, 4
 _ROWS = 256  # Of one program: four runs of 64, which is the largest rotation.
 
 
@@ -77,9 +78,10 @@ def _launch(codes: torch.Tensor, rotation: int) -> tuple[torch.Tensor, torch.Ten
     out = torch.empty(width, depth, dtype=torch.int8, device=device)
     peaks = torch.zeros(width, dtype=torch.float32, device=device)
     scales, codes = torch.empty_like(peaks), codes.contiguous()
-    grid = -(-width // (COLUMNS * TILES)), -(-depth // _ROWS), 1
+    tiles = 2 if is_hopper(device) else 1  # Other cards would spill registers in the loop.
+    grid = -(-width // (COLUMNS * tiles)), -(-depth // _ROWS), 1
     for rounds in (False, True):
-        _launcher(grid, WARPS, out, peaks, scales, codes, depth, width, rotation, rounds, COLUMNS, TILES)
+        _launcher(grid, WARPS, out, peaks, scales, codes, depth, width, rotation, rounds, COLUMNS, tiles)
     return out, scales
 
 

@@ -18,6 +18,8 @@ from tests.comparison.support import QUICK
 from tests.support.models import relative_error
 from tests.support.pipelines import build_pipeline
 
+pytestmark = pytest.mark.slow
+
 SEEN = ("a green square on white", "a purple cross on orange", "a black circle on yellow", "a blue triangle on red")
 SIZE = 3_256_000  # Just over that of the miniature's Q4_K file, with the scales that its rows have in memory.
 

@@ -1,9 +1,7 @@
 import functools
-from unittest import mock
 
 import pytest
 import torch
-from diffusers.hooks.group_offloading import ModuleGroup
 
 from tests.support.models import build
 
@@ -22,10 +20,8 @@ _SIZES = {"flux2": {"num_layers": 1}, "mistral3": {"num_hidden_layers": 2}, "qwe
 
 
 @pytest.fixture(autouse=True)
-def _as_on_a_gpu(fast_paths, monkeypatch):
-    if not torch.cuda.is_available():  # diffusers 0.40 asks for an accelerator, even to offload from CPU to CPU.
-        with_accelerator = mock.patch("torch.accelerator.current_accelerator", lambda: torch.device("cpu"))
-        monkeypatch.setattr(ModuleGroup, "__init__", with_accelerator(ModuleGroup.__init__))
+def _as_on_a_gpu(fast_paths, offloading):
+    pass
 
 
 @pytest.fixture(scope="session")

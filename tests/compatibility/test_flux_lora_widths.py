@@ -14,7 +14,9 @@ SIZES |= {"joint_attention_dim": 32, "pooled_projection_dim": 32, "axes_dims_rop
 
 @pytest.mark.parametrize(("model_width", "adapter_width"), [(384, 64), (64, 128)], ids=["fill", "control"])
 @torch.no_grad()
-def test_it_acts_as_on_the_dense_model(model_width, adapter_width, tmp_path):
+def test_it_acts_as_on_the_dense_model(model_width, adapter_width, tmp_path, monkeypatch):
+    # diffusers 0.40 asks for one to widen a layer.
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("cpu"))
     torch.manual_seed(0)
     dense = diffusers.FluxTransformer2DModel(in_channels=model_width, **SIZES).eval()
     tensors = {name: t.to(torch.float8_e4m3fn) if t.ndim == 2 else t for name, t in dense.state_dict().items()}

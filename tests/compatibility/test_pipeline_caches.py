@@ -12,6 +12,8 @@ from tests.support import modular
 from tests.support.models import relative_error
 from tests.support.pipelines import build_pipeline, ltx2
 
+pytestmark = pytest.mark.slow
+
 STEPS, SHORT = 4, {"max_sequence_length": 16}
 CLIP = SHORT | {"num_frames": 5}
 

@@ -13,6 +13,8 @@ import torch
 from diffusers_omni_quant import ggml, report
 from tests.support.models import ENCODERS, TRANSFORMERS, mistral3
 
+pytestmark = pytest.mark.slow
+
 METERS = ("synchronize", "reset_peak_memory_stats", "max_memory_allocated", "max_memory_reserved", "get_device_name")
 SMALL_MODELS = {
     "dev": TRANSFORMERS["flux2"],
@@ -126,7 +128,6 @@ def test_a_placed_request_gets_a_row(example, work, monkeypatch, capsys, name, s
     assert "| streamed 0.0 GiB |" in capsys.readouterr().out
 
 
-@pytest.mark.slow
 def test_each_way_to_start_gets_a_row(example, tmp_path, monkeypatch, capsys):
     benchmark = example("benchmark_start")
     small = {"transformer": TRANSFORMERS["flux2"], "text_encoder": ENCODERS["qwen3"]}

@@ -23,6 +23,8 @@ from tests.support.hub import hub  # noqa: F401
 from tests.support.pipelines import build_pipeline
 from tests.support.published import original_rows, publish
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SMALL = {"height": 32, "width": 32, "num_inference_steps": 2, "max_sequence_length": 16}

@@ -154,7 +154,7 @@ def test_it_trains_as_the_stock_one_and_then_runs_the_new_weights(device):
 
 @pytest.mark.parametrize("order", ["before", "after"])
 @pytest.mark.parametrize("offload", ["sequential", "leaf_level", "block_level"])
-def test_offloaded(offload, order, device):
+def test_offloaded(offload, order, device, offloading):
     vae, picture = build("wan", device)
     picture = picture[:1, :, :5]
     expected = both_ways(vae, picture)

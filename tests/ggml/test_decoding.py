@@ -14,6 +14,7 @@ from diffusers_omni_quant.ggml import (
     has_finite_scales,
 )
 from diffusers_omni_quant.kernels.rows import E4M3
+from diffusers_omni_quant.kernels.runtime import triton
 from tests.support.gguf_files import WEIGHT_RMS, dequantize, random_blocks
 
 every_type = pytest.mark.parametrize("ggml_type", FORMATS)
@@ -106,7 +107,7 @@ def test_bad_arguments_are_explained():
 
 def test_obstacle_names_the_device_or_the_type():
     assert "cpu" in decode_obstacle("Q4_K", "cpu")
-    assert "TQ1_0" in decode_obstacle("TQ1_0", "cuda") or "not installed" in decode_obstacle("TQ1_0", "cuda")
+    assert triton is None or "TQ1_0" in decode_obstacle("TQ1_0", "cuda")
 
 
 @pytest.mark.parametrize("ggml_type", FORMATS)

@@ -132,7 +132,8 @@ def test_the_portable_product_fits_a_radeon(tile, arch):
 
 @pytest.mark.parametrize(("arch", "operand"), [(86, "*i8"), (89, "*fp8e4nv"), (120, "*i8")])
 def test_transposing_a_weight_runs_on_tensor_cores_and_fits(arch, operand):
-    compiled = build(transposing.transpose_kernel, arch, 256, codes=operand, out="*i8", peaks="*fp32")
+    types, constants = {"codes": operand, "out": "*i8", "peaks": "*fp32"}, {"TILES": 1}
+    compiled = build(transposing.transpose_kernel, arch, 256, constants=constants, **types)
     assert ".f32.f16.f16" in compiled.asm["ptx"]
     assert_fits(compiled, arch)
 

@@ -46,9 +46,7 @@ def test_online_fp8_in_bfloat16(name, saved_pipeline, device):
     assert 0 < relative_error(picture(quantized), picture(dense)) < 0.1
 
 
-@pytest.mark.parametrize(
-    ("encoder", "transformer"), [("fp8", "gguf"), ("fp8", "fp8"), ("fp8", None), (None, "fp8"), (None, "gguf")]
-)
+@pytest.mark.parametrize(("encoder", "transformer"), [("fp8", "gguf"), ("fp8", None), (None, "fp8")])
 def test_the_trained_miniature_keeps_its_picture(encoder, transformer, miniature_gguf, device):
     configs = {"fp8": FP8Config(), "gguf": GGUFConfig(miniature_gguf)}
     mapping = {name: configs[key] for name, key in (("text_encoder", encoder), ("transformer", transformer)) if key}

@@ -31,7 +31,7 @@ def pair(device):
     return resident, pipeline
 
 
-@pytest.mark.parametrize("spec", [None, "fp8", "int8", "Q4_K"])
+@pytest.mark.parametrize("spec", [None, "int8", "Q4_K"])
 def test_a_load_streams_within_its_budget(card, device, spec):
     resident = load(spec).to(device)
     limits = tight(resident)

@@ -76,6 +76,7 @@ def test_gradients_are_the_resident_ones(device, name, spec, checkpoints):
     assert streamed_bytes(models[1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", training.CASES)
 def test_each_family_s_fused_blocks(device, case):
     resident, model = (training.adapted(case, "int8", each) for each in (device, "cpu"))

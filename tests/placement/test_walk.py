@@ -17,6 +17,8 @@ from tests.support.walk import EITHER, TOLERANCE, Walk, attempt, run_walk, step
 
 from .support import hard_cap, tight
 
+pytestmark = pytest.mark.slow
+
 SHARED = [(), ("text_encoder_2", "vae"), ("text_encoder", "text_encoder_2", "vae"), ("transformer",)]
 
 

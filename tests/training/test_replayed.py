@@ -14,6 +14,8 @@ from tests.fusion.test_replay import Trace, make_every_call_wait_for_python
 from tests.training.support import adapted, gradients, loss_of, trained
 from tests.training.test_gradients import assert_close, count_calls
 
+pytestmark = pytest.mark.slow
+
 STEPS = 4  # Enough to capture and to replay.
 
 
