@@ -101,7 +101,7 @@ def _processes(parallel: Any) -> int:
 def int8_obstacle(
     query: torch.Tensor, key: torch.Tensor, mask: Mask, backend: Any = None, parallel: Any = None
 ) -> str | None:
-    if _BACKENDS is None or backend is not None or _BACKENDS._active_backend != "native":
+    if _BACKENDS is None or backend is not None or private(_BACKENDS, "_active_backend", "8-bit attention") != "native":
         return "a backend was chosen"
     processes = _processes(parallel)
     if processes > 1 and (_EXCHANGING is None or parallel.context_parallel_config.ring_degree > 1):
@@ -170,10 +170,12 @@ def attention(
 ) -> torch.Tensor:
     """From [batch, tokens, heads, head size] to [batch, tokens, width]. `options` overrule the processor's."""
     processor, request, exchanging = attn.processor, attn.__dict__.get(_ATTRIBUTE), None
-    options = {"backend": processor._attention_backend, "parallel_config": processor._parallel_config, **options}
+    backend = private(processor, "_attention_backend", "attention backends in fused blocks")
+    parallel = private(processor, "_parallel_config", "context parallelism in fused blocks")
+    options = {"backend": backend, "parallel_config": parallel, **options}
     if request is not None:
         parallel = options["parallel_config"]
-        obstacle = request.obstacle = int8_obstacle(query, key, mask, processor._attention_backend, parallel)
+        obstacle = request.obstacle = int8_obstacle(query, key, mask, backend, parallel)
         if obstacle is None and _processes(parallel) == 1:
             return _in_8_bits(request, 1, query, key, value, mask).flatten(2)
         if obstacle is None:

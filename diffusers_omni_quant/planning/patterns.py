@@ -23,6 +23,7 @@ def _compiled(pattern: str) -> tuple[re.Pattern[str], ...]:
     return tuple(re.compile(fnmatch.translate(part)) for part in pattern.split("."))
 
 
+@functools.lru_cache(maxsize=2**16)  # A load asks the same of each layer several times.
 def matches(pattern: str, name: str) -> bool:
     """Whether `pattern` equals consecutive whole parts of `name`. `*` matches within a part, and `^` the start."""
     wanted, parts = _compiled(pattern.removeprefix("^")), name.split(".")
