@@ -26,6 +26,7 @@ from diffusers_omni_quant.hosts.diffusers.models import blueprint_of
 
 WORKSPACE = Workspace(torch.device("cpu"), 2**31)
 RECIPES = ("Q3_K", "Q3_K_M", "Q4_K", "Q4_K_M", "Q5_K_M")
+IN_MEMORY = 15_424  # The bytes that the miniature takes in memory beyond its file. A size bounds both.
 PHRASES = (
     "photo of|pencil drawing of|render of|advert showing|mural of|close-up of|film still of|linocut of",
     "a night nurse|two cyclists|a green tram|a stone bridge|a heron|a plate of dumplings|a welder|nine balloons",
@@ -131,7 +132,7 @@ def the_miniature():
         points["Plain"].append(point(load(quantization_config=pipeline_config({"transformer": recipe}))))
         points["Calibrated"].append(point(calibrate(miniature.PATH, seen, quant_type=recipe, **miniature.SETTINGS)))
         size = points["Plain"][-1][0]
-        points["Planned"].append(point(calibrate(miniature.PATH, seen, size=size, **miniature.SETTINGS)))
+        points["Planned"].append(point(calibrate(miniature.PATH, seen, size=size + IN_MEMORY, **miniature.SETTINGS)))
         row(recipe, str(size), *(each[-1][1] for each in points.values()), str(points["Planned"][-1][0]))
     return points
 
