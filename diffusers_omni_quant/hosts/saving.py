@@ -25,7 +25,16 @@ from ..common.staging import staged
 from ..common.strict_json import parse_json
 from ..common.switching import recover
 from ..placement import is_placed
-from .models import components_of, config_of, drop_from_config, is_pipeline, models_of, quantized_models, set_config
+from .models import (
+    components_of,
+    config_of,
+    drop_from_config,
+    is_modular,
+    is_pipeline,
+    models_of,
+    quantized_models,
+    set_config,
+)
 from .savable import check_savable, dequantized, has_our_layers
 from .wrapping import wrap
 
@@ -44,7 +53,7 @@ def save_pretrained(original: Callable[..., Any], saved: Any, /, *args: Any, **k
     models = {name: model for name, model in models_of(saved).items() if hasattr(model, "save_pretrained")}
     if not any(has_our_layers(model) or is_placed(model) or model in dequantized for model in models.values()):
         return original(saved, *args, **kwargs)
-    if hasattr(saved, "load_components"):  # Or diffusers 0.40 leaves the index pointing at the dense source.
+    if is_modular(saved):  # Or diffusers 0.40 leaves the index pointing at the dense source.
         kwargs.setdefault("overwrite_modular_index", True)
     given = inspect.signature(original).bind(saved, *args, **kwargs)
     target, variant = given.arguments["save_directory"], given.arguments.get("variant")

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import torch
 
+from . import tiles
 from .launcher import Launcher
 from .rows import RowCode, finish_rows, round_to
 from .runtime import Operation, jit, tl
-from .tiles import is_hopper
 
 COLUMNS, WARPS = 64, 4
 _ROWS = 256  # Of one program: four runs of 64, which is the largest rotation.
@@ -78,10 +78,10 @@ def _launch(codes: torch.Tensor, rotation: int) -> tuple[torch.Tensor, torch.Ten
     out = torch.empty(width, depth, dtype=torch.int8, device=device)
     peaks = torch.zeros(width, dtype=torch.float32, device=device)
     scales, codes = torch.empty_like(peaks), codes.contiguous()
-    tiles = 2 if is_hopper(device) else 1  # Other cards would spill registers in the loop.
-    grid = -(-width // (COLUMNS * tiles)), -(-depth // _ROWS), 1
+    count = 2 if tiles.is_hopper(device) else 1  # Other cards would spill registers in the loop.
+    grid = -(-width // (COLUMNS * count)), -(-depth // _ROWS), 1
     for rounds in (False, True):
-        _launcher(grid, WARPS, out, peaks, scales, codes, depth, width, rotation, rounds, COLUMNS, tiles)
+        _launcher(grid, WARPS, out, peaks, scales, codes, depth, width, rotation, rounds, COLUMNS, count)
     return out, scales
 
 

@@ -93,7 +93,7 @@ class OmniTransformersQuantizer(SharedQuantizer, HfQuantizer):
         self._narrow_float32_lists(model)
 
     def read(self, original: Callable[..., Any], model: Any, state_dict: Any, files: Any, *others: Any) -> Any:
-        """A saved model that stays on the CPU is left to transformers, which maps them and so reads nothing."""
+        """A saved model that stays on the CPU is left to transformers, which maps its files and so reads nothing."""
         if self._arrival is None:  # An adapter's load.
             return original(model, state_dict, files, *others)
         was_saved = self.pre_quantized
