@@ -225,5 +225,5 @@ def test_attention_s_hopper_form_builds(build_for_hopper, size, is_sparse, monke
     monkeypatch.setattr(operands.Launcher, "__call__", lambda *_: None)
     x, order = torch.zeros(1, 200, 2, size, dtype=torch.bfloat16), torch.zeros(1, 2, 200, dtype=torch.int32)
     packed, scores = operands.pack(x, x, x, None, torch.float8_e4m3fn, None, order if is_sparse else None)
-    hopper.launch(1, x, packed, routing.launch(scores, order, order, 0.2) if is_sparse else routing.Routes())
+    hopper.launch(x, packed, routing.launch(scores, order, order, 0.2) if is_sparse else routing.Routes())
     assert ".s32.s8.s8" in built[0].asm["ptx"] and ".f32.e4m3.e4m3" in built[0].asm["ptx"]

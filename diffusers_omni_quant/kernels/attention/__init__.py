@@ -89,7 +89,7 @@ def _launch(
         try:
             from . import hopper
 
-            hopper.launch(tiles.multiprocessors(out.device), out, packed, routes)
+            hopper.launch(out, packed, routes)
             return out
         except Exception as error:  # Gluon is experimental, and a release may change it.
             note_failure(HOPPER_FORM, error)
