@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from ..fusion import fused_blocks
+from ..fusion.vae import is_known_unet
 from ..loading.supply import Supply
 from ..loading.warming import Warming
 from ..placement import Landing
@@ -19,7 +20,8 @@ class Arrival:
     def __init__(self, model: nn.Module, supply: Supply, landing: Landing | None, warming: Warming | None) -> None:
         """A `warming` that is given is a whole pipeline's, which waits for it after its last model."""
         self._supply, self._landing = supply, landing
-        self._warming = warming or Warming([model], map(model.get_submodule, fused_blocks(model)))
+        blocks = list(map(model.get_submodule, fused_blocks(model)))
+        self._warming = warming or Warming([model], blocks, [model] if blocks and is_known_unet(model) else [])
         self._waits, self._has_begun = warming is None, False
         self.keys = list(supply.sources)
         """Of the state dict, in the order in which to take them."""

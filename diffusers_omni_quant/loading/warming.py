@@ -97,25 +97,23 @@ def _pass_pixels(channels: int, groups: int, dtype: torch.dtype, device: torch.d
     transform_pixels(x, row, None, scale, shift)
 
 
-def _decoder_tasks(decoders: Iterable[nn.Module], device: torch.device) -> Iterator[Task]:
+def _pixel_tasks(convnets: Iterable[nn.Module], device: torch.device) -> Iterator[Task]:
     kinds = dict.fromkeys(
         (len(module.weight), getattr(module, "num_groups", 0), module.weight.dtype)
-        for decoder in decoders
-        for module in decoder.modules()
+        for convnet in convnets
+        for module in convnet.modules()
         if isinstance(module, nn.Conv2d | nn.Conv3d | nn.GroupNorm) and module.weight is not None
     )
     return (functools.partial(_pass_pixels, *kind, device) for kind in kinds)
 
 
 class Warming:
-    """For models that have their quantized layers, their fused `blocks`, and the `decoders` of fused VAEs."""
+    """For models that have their quantized layers, their fused `blocks`, and fused UNets and VAE decoders."""
 
-    def __init__(
-        self, models: Iterable[nn.Module], blocks: Iterable[nn.Module], decoders: Iterable[nn.Module] = ()
-    ) -> None:
+    def __init__(self, models: Iterable[nn.Module], blocks: Iterable[nn.Module], convnets: Iterable[nn.Module]) -> None:
         packed = (layer for model in models for layer in packed_layers(model).values())
         self._layers, self._blocks = [layer for layer in packed if isinstance(layer, QuantizedLinear)], list(blocks)
-        self._decoders = list(decoders)
+        self._convnets = list(convnets)
         self._futures: list[Future[object]] | None = None
 
     def start(self, device: torch.device) -> None:
@@ -125,7 +123,7 @@ class Warming:
         self._futures = []
         if device.type == "cuda" and sum(layer.qweight.nbytes for layer in self._layers) >= _LEAST_BYTES:
             pool = ThreadPoolExecutor(_THREADS, "omni-quant-compiler")
-            tasks = itertools.chain(_tasks(self._layers, self._blocks, device), _decoder_tasks(self._decoders, device))
+            tasks = itertools.chain(_tasks(self._layers, self._blocks, device), _pixel_tasks(self._convnets, device))
             self._futures = list(map(pool.submit, tasks))
             pool.shutdown(wait=False)
 

@@ -19,7 +19,7 @@ from accelerate.hooks import remove_hook_from_module
 from ..common.errors import InputError
 from ..common.private import private
 from ..fusion import FUSIONS
-from ..fusion.vae import VAES
+from ..fusion.vae import VAES, is_known_unet
 from ..hosts.building import requesting
 from ..hosts.models import models_of
 from ..hosts.saving import with_own_folder
@@ -92,10 +92,11 @@ def _load_models(plan: PipelinePlan, is_placed: bool) -> tuple[dict[str, Any], P
 def _warming(plan: PipelinePlan, names: Iterable[str]) -> Warming:
     """One for all, so that the last model's kernels compile while the first one loads."""
     models = {blueprint.model: config for blueprint, config in map(plan.foresee, names) if config is not None}
-    modules = (module for model, config in models.items() if config.fused for module in model.modules())
-    blocks = [module for module in modules if type(module).__name__ in FUSIONS]
-    vaes = (name for name, source in plan.saved.items() if blocks and source.model_class.__name__ in VAES)
-    return Warming(models, blocks, (plan.foresee(name)[0].model.get_submodule("decoder") for name in vaes))
+    fused = [model for model, config in models.items() if config.fused]
+    blocks = [module for model in fused for module in model.modules() if type(module).__name__ in FUSIONS]
+    vaes = (name for name, source in plan.saved.items() if fused and source.model_class.__name__ in VAES)
+    decoders = [plan.foresee(name)[0].model.get_submodule("decoder") for name in vaes]
+    return Warming(models, blocks, [*filter(is_known_unet, fused), *decoders])
 
 
 def _from_pretrained(original: Callable[..., Any], cls: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -7,6 +7,7 @@ import threading
 import pytest
 import safetensors.torch
 import torch
+from diffusers import UNet2DConditionModel
 from diffusers.utils import logging
 from hypothesis import given
 from hypothesis import strategies as st
@@ -22,6 +23,7 @@ from diffusers_omni_quant.layers import packed_layers
 from diffusers_omni_quant.loading import warming
 from diffusers_omni_quant.weights import payload, reading
 from diffusers_omni_quant.weights.checkpoints.stored import in_memory
+from tests.fusion.test_compiled import unet
 from tests.placement.support import load as load_pipeline
 from tests.support.gpu import simulated_gpu
 from tests.support.models import build, run
@@ -118,7 +120,7 @@ def test_a_pipeline_has_one_bar(is_saved, monkeypatch, tmp_path):
 def test_a_pipeline_s_kernels_all_start_to_compile_before_its_first_weight(pieces, monkeypatch):
     started = []
     monkeypatch.setattr("diffusers_omni_quant.hosts.arrival.work_device", lambda: torch.device("cuda"))
-    monkeypatch.setattr(warming, "_decoder_tasks", lambda *given: ())
+    monkeypatch.setattr(warming, "_pixel_tasks", lambda *given: ())
     monkeypatch.setattr(warming, "_tasks", lambda *given: started.append((len(pieces), *given)) or ())
     pipeline = load_pipeline(use_safetensors=True)
     ((read, layers, blocks, _),), models = started, (pipeline.transformer, pipeline.text_encoder)
@@ -177,10 +179,22 @@ def test_the_activation_kernels_that_a_model_will_use_are_foreseen(name, checkpo
     assert forms == foreseen != set()
 
 
-def test_the_widths_of_a_vae_s_kernels_are_foreseen(fast_paths, device, monkeypatch):
-    forms, decoders = set(), []
-    monkeypatch.setattr(warming.Warming, "start", lambda self, device: decoders.extend(self._decoders))
+def decoding(device, folder):
     vae = load_pipeline(use_safetensors=True).vae.to(device)
+    return functools.partial(vae.decode, torch.zeros(1, vae.config.latent_channels, 4, 4, device=device))
+
+
+def unet_step(device, folder):
+    unet().save_pretrained(folder)
+    model = UNet2DConditionModel.from_pretrained(folder, quantization_config=INT8Config()).to(device)
+    return functools.partial(model, torch.zeros(1, 4, 4, 4, device=device), 1, torch.zeros(1, 3, 64, device=device))
+
+
+@pytest.mark.parametrize("prepare", [decoding, unet_step])
+def test_the_widths_of_the_kernels_for_pixels_are_foreseen(fast_paths, device, monkeypatch, tmp_path, prepare):
+    forms, convnets = set(), []
+    monkeypatch.setattr(warming.Warming, "start", lambda self, device: convnets.extend(self._convnets))
+    call = prepare(device, tmp_path)
 
     def note(operation, original, x, *others, **options):
         forms.add((operation.name, x.shape[4], x.dtype))
@@ -188,9 +202,9 @@ def test_the_widths_of_a_vae_s_kernels_are_foreseen(fast_paths, device, monkeypa
 
     for operation in (transform_pixels, group_affine):
         monkeypatch.setattr(operation, "run", functools.partial(note, operation, operation.run))
-    for task in warming._decoder_tasks(decoders, device):
+    for task in warming._pixel_tasks(convnets, device):
         task()
     expected, _ = set(forms), forms.clear()
     with torch.no_grad():
-        vae.decode(torch.zeros(1, vae.config.latent_channels, 4, 4, device=device))
+        call()
     assert set() < forms <= expected

@@ -75,6 +75,10 @@ def is_known_vae(model: nn.Module) -> bool:
     return type(model).__name__ in VAES and type(model).__module__.startswith("diffusers.")
 
 
+def is_known_unet(model: nn.Module) -> bool:
+    return type(model).__name__ == "UNet2DConditionModel" and type(model).__module__.startswith("diffusers.")
+
+
 def _halves(vae: nn.Module) -> list[nn.Module]:
     return [half for name, half in vae.named_children() if is_known_vae(vae) and name in ("encoder", "decoder")]
 
@@ -90,7 +94,7 @@ def fuse_vae(vae: nn.Module) -> None:
 
 def fuse_unet(unet: nn.Module) -> None:
     """Between its transformer blocks, Stable Diffusion's UNet is made of a VAE's modules."""
-    if type(unet).__name__ == "UNet2DConditionModel" and type(unet).__module__.startswith("diffusers."):
+    if is_known_unet(unet):
         for name, module, rule in _matches(unet):
             forward = PixelForward(module, rule, name == "conv_out")
             forward.may_replay = rule.block == "ResnetBlock2D"  # The others are too short.
