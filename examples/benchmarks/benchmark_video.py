@@ -2,11 +2,13 @@
 
     python examples/benchmarks/benchmark_video.py wan --frames 8 25 --requests 4 40
 
-A frame has 4096 tokens. A request is Wan's: 81 frames of 480p with no guidance, from embeddings to decoded frames.
+A frame has 4096 tokens, and a step repeats blocks up to the model's full depth. A request is Wan's, with 8 blocks:
+81 frames of 480p with no guidance, from embeddings to decoded frames.
 """
 
 import argparse
 import functools
+import inspect
 import time
 from collections.abc import Callable
 from typing import Any
@@ -30,6 +32,13 @@ def model_of(name: str) -> Any:
     state = {key: random_models.random_values(key, tensor.shape) for key, tensor in model.state_dict().items()}
     model.load_state_dict(state, assign=True)
     return model.to(DEVICE).eval()
+
+
+def at_full_depth(model: Any) -> Any:
+    blocks = max((each for each in model.children() if isinstance(each, torch.nn.ModuleList)), key=len)
+    depth = inspect.signature(type(model)).parameters["num_layers"].default
+    blocks.extend([blocks[-1]] * (depth - len(blocks)))
+    return model
 
 
 def step_of(model: Any, frames: int) -> Callable[[], object]:
@@ -62,7 +71,7 @@ def seconds(call: Callable[[], object]) -> float:
 def measure(name: str, frames: list[int], requests: list[int]) -> None:
     baselines: dict[str, float] = {}
     for setting, spec in SPECS.items():
-        model = quantize(model_of(name), spec) if spec else model_of(name)
+        model = at_full_depth(quantize(model_of(name), spec) if spec else model_of(name))
         calls = {f"A step of {count} frames": step_of(model, count) for count in frames}
         if requests:
             pipe = pipeline_of(spec)
