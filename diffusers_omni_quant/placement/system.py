@@ -77,15 +77,15 @@ class Mappings:
     """The files that the process has mapped, as of the first question."""
 
     @functools.cached_property
-    def _ranges(self) -> list[tuple[int, int, str]]:
-        ranges = []
-        for fields in (line.split(maxsplit=5) for line in _text(PROC / "maps").splitlines()):
-            start, end = (int(address, 16) for address in fields[0].split("-"))
-            path = "".join(fields[5:])
-            if path.startswith("/") and (not path.startswith("/dev/") or path.startswith("/dev/shm/")):
-                ranges.append((start, end, path))
-        return ranges
+    def _lines(self) -> list[str]:
+        """Thousands, in the order of their addresses."""
+        return _text(PROC / "maps").splitlines()
 
     def file_at(self, address: int) -> str | None:
-        index = bisect.bisect(self._ranges, address, key=lambda each: each[0]) - 1
-        return self._ranges[index][2] if index >= 0 and address < self._ranges[index][1] else None
+        index = bisect.bisect(self._lines, address, key=lambda line: int(line.partition("-")[0], 16)) - 1
+        if index < 0:
+            return None
+        fields = self._lines[index].split(maxsplit=5)
+        path, end = "".join(fields[5:]), int(fields[0].partition("-")[2], 16)
+        is_file = path.startswith("/") and (not path.startswith("/dev/") or path.startswith("/dev/shm/"))
+        return path if is_file and address < end else None
