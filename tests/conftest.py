@@ -9,7 +9,7 @@ from diffusers.hooks.group_offloading import ModuleGroup
 from hypothesis import settings
 
 from diffusers_omni_quant.kernels import runtime
-from tests.support.shortcuts import remember_encodings, speed_up_narrow_floats
+from tests.support.shortcuts import speed_up_loads, speed_up_narrow_floats
 from tests.support.triton_tools import INTERPRETED, correct_interpreter_rounding, speed_up_interpreter_flips
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
@@ -20,7 +20,7 @@ if INTERPRETED:
     speed_up_interpreter_flips()
 if not torch.cuda.is_available():
     speed_up_narrow_floats()
-    remember_encodings()
+    speed_up_loads()
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"  # For the processes that tests start.

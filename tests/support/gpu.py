@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import weakref
 from collections import deque
 from unittest import mock
 
@@ -29,13 +30,10 @@ class CountingCard(Card):
         self._segment = {}
 
     def allocated(self):
-        with self._lock:
-            self._storages = {ref: size for ref, size in self._storages.items() if not ref.expired()}
-            return sum(self._storages.values())
+        return sum(self._storages.values())
 
     def join_allocations(self):
         """As if all that is allocated had been cut from one segment, which is freed only as a whole."""
-        self.allocated()
         self._segment = dict(self._storages)
 
     def fragmented(self):
@@ -66,8 +64,8 @@ class CountingCard(Card):
         return self._counted(tensor.to(self.device, copy=True))
 
     def _counted(self, made):
-        with self._lock:
-            self._storages[_storage(made)] = aligned(made.nbytes)
+        self._storages[reference := _storage(made)] = aligned(made.nbytes)
+        weakref.finalize(made.untyped_storage(), self._storages.pop, reference, None)
         self.demand(0)
         return made
 

@@ -2,10 +2,14 @@
 
 import functools
 import hashlib
+import re
 
 import torch
 from torch.nn import functional
 
+from diffusers_omni_quant.common import cpu_memory
+from diffusers_omni_quant.formats import Payload
+from diffusers_omni_quant.formats.eight_bit import EightBit
 from diffusers_omni_quant.formats.ggml_blocks import Blocks
 
 _NARROW = (torch.bfloat16, torch.float16)
@@ -34,9 +38,8 @@ def speed_up_narrow_floats():
         setattr(functional, name, _in_float32(getattr(functional, name)))
 
 
-def remember_encodings():
-    """Hundreds of loads make the same few models into the same GGUF types."""
-    encode, known = Blocks.encode, {}
+def _remembered(encode):
+    known = {}
 
     def remembered(format, rows):
         if type(rows) is not torch.Tensor or not rows.is_cpu:
@@ -45,6 +48,14 @@ def remember_encodings():
         key = format.name, values.shape, hashlib.sha1(values, usedforsecurity=False).digest()
         if key not in known:
             known[key] = encode(format, rows)
-        return known[key]._replace(qweight=known[key].qweight.clone())
+        return Payload(*(None if each is None else each.clone() for each in known[key]))
 
-    Blocks.encode = remembered
+    return remembered
+
+
+def speed_up_loads():
+    """Hundreds of loads make the same few models into the same formats. Their memory is measured in other processes."""
+    for kind in (Blocks, EightBit):
+        kind.encode = _remembered(kind.encode)
+    cpu_memory._MALLOC_TRIM = None
+    re._MAXCACHE = 2**13  # transformers compiles a pattern for each tensor that it loads.
