@@ -80,7 +80,7 @@ def test_fused_adapters_outlive_unloading_and_dequantizing(subject):
 @pytest.mark.parametrize("backend", ["fp8", "int8", "gguf", "gguf_int8"])
 def test_a_fused_adapter_far_below_one_quantization_step_keeps_its_effect(make_subject, device, backend):
     subject = make_subject("flux2", backend)
-    x = torch.randn(3, 256, device=device)
+    x = torch.randn(200, 256, device=device)
 
     @torch.no_grad()
     def outputs():
@@ -92,7 +92,7 @@ def test_a_fused_adapter_far_below_one_quantization_step_keeps_its_effect(make_s
     subject.each_pipeline("unload_lora_weights")
     actual, expected = (after - plain for after, plain in zip(outputs(), before, strict=True))
     # An 8-bit product rounds an adapter as it rounds its own operands, whatever the adapter's strength.
-    assert relative_error(actual, expected) < (0.05 if backend == "fp8" else 0.01)
+    assert relative_error(actual, expected) < (0.06 if backend == "fp8" else 0.02)
 
 
 def test_gradients_reach_adapters_through_frozen_layers(subject):

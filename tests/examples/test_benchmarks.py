@@ -30,7 +30,7 @@ def example(monkeypatch):
     """Imports a benchmark that makes small models, and that finds the GPU's meters without a GPU."""
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples" / "benchmarks")
     monkeypatch.setattr("random_models.MODELS", SMALL_MODELS)
-    monkeypatch.setattr(torch.cuda, "set_per_process_memory_fraction", lambda fraction: None)
+    monkeypatch.setattr(torch.cuda, "set_per_process_memory_fraction", lambda *_: None)
     if not torch.cuda.is_available():
         for meter in METERS:
             monkeypatch.setattr(torch.cuda, meter, lambda *_: 0)

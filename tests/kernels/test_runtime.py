@@ -45,7 +45,7 @@ def test_a_failing_kernel_falls_back_and_says_so_once(monkeypatch, device):
 
 
 @pytest.mark.usefixtures("launching")
-def test_the_portable_product_stands_in_for_a_hopper_form_that_does_not_build(monkeypatch, checkpoint, fast_paths):
+def test_the_portable_product_stands_in_where_hopper_s_does_not_build(monkeypatch, checkpoint, fast_paths, device):
     monkeypatch.setattr(tiles, "is_hopper", lambda device: True)
     monkeypatch.setattr(scaled_gemm, "_FEWEST_FOR_HOPPER", 1)
     monkeypatch.setattr(scaled_gemm, "_hopper_form", fail)
@@ -57,7 +57,8 @@ def test_the_portable_product_stands_in_for_a_hopper_form_that_does_not_build(mo
     assert (len(caught), portable.call_count) == (1, 2)
     monkeypatch.setattr(runtime, "triton_obstacle", lambda device: "no kernel is needed from here on")
     model_class, folder = checkpoint("flux2")
-    assert "no compiler found" in str(report(model_class.from_pretrained(folder, quantization_config=INT8Config())))
+    model = model_class.from_pretrained(folder, quantization_config=INT8Config()).to(device)
+    assert "no compiler found" in str(report(model))
 
 
 @pytest.mark.usefixtures("launching")

@@ -33,7 +33,7 @@ def test_an_encoder_loads_exactly_with_its_token_table_packed(family, load_entri
     loaded = load_entries(model, entries)
     assert loaded.get_input_embeddings().format == "Q6_K"
     file_bytes = sum(stored.data.nbytes for stored in entries.values())
-    assert file_bytes <= report(loaded).to_dict()["bytes"] < 1.01 * file_bytes
+    assert file_bytes <= report(loaded).to_dict()["bytes"] < 1.02 * file_bytes  # With a GPU, rows get scales.
     model.load_state_dict(expected, strict=False)
     assert relative_error(run(loaded, family), run(model, family)) < 1e-5
     assert_holds(loaded, expected)

@@ -91,8 +91,8 @@ def test_after_a_fault_the_pipeline_runs_and_the_same_call_finishes(fault, tmp_p
     assert torch.equal(draw(pipeline), draw(expected))
 
 
-def test_a_step_cache_and_a_layers_hooks_are_kept(fast_paths):
-    pipelines, calls = [build_pipeline("flux1") for _ in range(2)], []
+def test_a_step_cache_and_a_layers_hooks_are_kept(fast_paths, device):
+    pipelines, calls = [build_pipeline("flux1").to(device) for _ in range(2)], []
     quantize(pipelines[0], "int8")
     for pipeline in pipelines:
         pipeline.transformer.enable_cache(diffusers.FirstBlockCacheConfig(threshold=100))
