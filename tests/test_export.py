@@ -9,13 +9,14 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from diffusers_omni_quant import FP8Config, GGUFConfig, export_gguf, miniature
+from diffusers_omni_quant import FP8Config, GGUFConfig, export_gguf
 from diffusers_omni_quant.export import export_safetensors
 from tests.support.gguf_files import write_gguf
 from tests.support.hub import hub  # noqa: F401 (a fixture)
 from tests.support.models import TRANSFORMERS, build, relative_error, run
 from tests.support.pipelines import build_pipeline
 from tests.support.published import careful, config_only, formats, gguf_entries, original_rows
+from tests.support.shallow import SHALLOW
 
 ARCHITECTURES = {"flux1": "flux", "flux2": "flux", "qwen_image": "qwen_image", "z_image": "lumina2", "wan": "wan"}
 
@@ -69,13 +70,13 @@ def test_a_loaded_file_is_exported_with_the_names_shapes_and_bytes_that_it_had(f
 
 
 def test_every_kind_of_source_gives_the_same_file(hub, tmp_path):  # noqa: F811
-    kind, folder = diffusers.Flux2Transformer2DModel, miniature.PATH / "transformer"
-    hub.add("maker/base", miniature.PATH)
+    kind, folder = diffusers.Flux2Transformer2DModel, SHALLOW / "transformer"
+    hub.add("maker/base", SHALLOW)
     dense = kind.from_pretrained(folder, dtype=torch.bfloat16)
     dense.save_pretrained(tmp_path / "sharded", max_shard_size="2MB")
     packed = kind.from_pretrained(folder, dtype=torch.bfloat16, quantization_config=GGUFConfig(quant_type="Q4_K_M"))
     packed.save_pretrained(tmp_path / "packed")
-    pipeline = diffusers.Flux2Pipeline.from_pretrained(miniature.PATH, transformer=packed)
+    pipeline = diffusers.Flux2Pipeline.from_pretrained(SHALLOW, transformer=packed)
 
     expected = contents(export_gguf(packed, tmp_path / "expected.gguf"))
     assert expected["double_blocks.0.img_attn.qkv.weight"][0] == "Q5_K"
@@ -166,7 +167,7 @@ def test_each_expert_gets_its_own_setting_and_fp8_inputs_stay_unrounded(wan, tmp
 
 def test_a_folder_without_a_transformer_or_its_weights(tmp_path):
     with pytest.raises(ValueError, match="neither is nor has one"):
-        export_gguf(miniature.PATH / "text_encoder", tmp_path / "m.gguf", quant_type="Q8_0")
+        export_gguf(SHALLOW / "text_encoder", tmp_path / "m.gguf", quant_type="Q8_0")
     with pytest.raises(FileNotFoundError, match="no diffusion_pytorch_model"):
         export_gguf(config_only(build("wan"), tmp_path), tmp_path / "m.gguf", quant_type="Q8_0")
 
@@ -174,7 +175,7 @@ def test_a_folder_without_a_transformer_or_its_weights(tmp_path):
 def test_an_existing_file_is_kept(tmp_path):
     (path := tmp_path / "m.gguf").write_text("mine")
     with pytest.raises(FileExistsError, match="overwrite"):
-        export_gguf(miniature.PATH, path, quant_type="Q8_0")
+        export_gguf(SHALLOW, path, quant_type="Q8_0")
     assert path.read_text() == "mine"
 
 

@@ -3,12 +3,13 @@ from typing import NamedTuple
 import pytest
 from PIL import Image
 
-from diffusers_omni_quant import miniature
 from diffusers_omni_quant.cli import main
 from tests.comparison.support import offline, random_backbone  # noqa: F401
+from tests.support.shallow import OUT_LAYERS_FLAGS, SHALLOW
 
-DRAW = ("--prompt", "a red circle on blue", "--height", 64, "--width", 64, "--steps", 2)
-DRAW += ("--set", "max_sequence_length=16")
+DRAW_ANY = ("--prompt", "a red circle on blue", "--height", 64, "--width", 64, "--steps", 2)
+DRAW_ANY += ("--set", "max_sequence_length=16")
+DRAW = (*DRAW_ANY, *OUT_LAYERS_FLAGS)
 
 
 class Outcome(NamedTuple):
@@ -37,8 +38,8 @@ def omni_quant(capsys, monkeypatch, tmp_path):
 def drawn(omni_quant):
     """The pixels that `generate` draws with some flags."""
 
-    def pixels(*flags, model=miniature.PATH):
-        outcome = omni_quant("generate", model, *DRAW, "--overwrite", *flags)
+    def pixels(*flags, model=SHALLOW, draw=DRAW):
+        outcome = omni_quant("generate", model, *draw, "--overwrite", *flags)
         assert outcome.code == 0, outcome.err
         with Image.open("picture.png") as image:
             return image.tobytes()

@@ -12,10 +12,11 @@ from PIL import Image
 from diffusers_omni_quant import miniature
 from diffusers_omni_quant.cli import main
 from diffusers_omni_quant.common.staging import PREFIX
-from tests.cli.conftest import DRAW
+from tests.cli.conftest import DRAW, DRAW_ANY
 from tests.comparison.support import is_red_on_blue, write_lora
+from tests.support.shallow import SHALLOW
 
-MODEL = miniature.PATH
+MODEL = SHALLOW
 
 
 def test_the_package_runs_as_a_module(monkeypatch, capsys):
@@ -36,7 +37,7 @@ def test_demo_compares_four_settings_and_says_that_it_is_a_miniature(omni_quant)
 
 
 def test_generate_writes_the_picture_and_json_alone_on_stdout(omni_quant):
-    outcome = omni_quant("generate", MODEL, *DRAW, "--quantization", "FP8", "--out", "new/a.png", "--json")
+    outcome = omni_quant("generate", miniature.PATH, *DRAW_ANY, "--quantization", "FP8", "--out", "new/a.png", "--json")
     result = json.loads(outcome.out)
     assert is_red_on_blue(Image.open(result["file"])) and "FP8" in json.dumps(result["report"])
 

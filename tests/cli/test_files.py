@@ -6,16 +6,17 @@ import diffusers
 import pytest
 import torch
 
-from diffusers_omni_quant import miniature, pipeline_config, report
+from diffusers_omni_quant import pipeline_config, report
 from tests.cli.conftest import DRAW
 from tests.support import simulated_gpu
 from tests.support.hub import hub  # noqa: F401
 from tests.support.published import original_rows, write_safetensors
+from tests.support.shallow import SHALLOW
 
 
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
-    folder, pipe = tmp_path_factory.mktemp("my models"), diffusers.DiffusionPipeline.from_pretrained(miniature.PATH)
+    folder, pipe = tmp_path_factory.mktemp("my models"), diffusers.DiffusionPipeline.from_pretrained(SHALLOW)
     tensors = {name: getattr(pipe, name).state_dict() for name in ("transformer", "text_encoder", "vae")}
     rows = original_rows("flux2", {name: tensor.numpy() for name, tensor in tensors["transformer"].items()})
     tensors["transformer"] = {name: torch.tensor(array) for name, array in rows.items()}
@@ -29,7 +30,7 @@ def flags_for(files):
 
 @pytest.mark.parametrize("quantization", [(), ("--quantization", "int8")])
 def test_only_configs_and_tokenizers_are_downloaded_and_only_once(drawn, files, hub, quantization):  # noqa: F811
-    hub.add("owner/base", miniature.PATH)
+    hub.add("owner/base", SHALLOW)
     flags, expected = [*flags_for(files), "--base", "owner/base", *quantization], drawn(*quantization)
     assert drawn(*flags, model=files["transformer"]) == expected
     assert hub.downloads() and not [name for name in hub.downloads() if name.endswith(".safetensors")]
@@ -42,10 +43,10 @@ def test_the_base_comes_from_the_header_where_that_decides_it(omni_quant, drawn,
     assert outcome.code == 2 and "--base" in outcome.err and "black-forest-labs/FLUX.2-klein-4B" in outcome.err
     from diffusers_omni_quant.families.flux2 import FAMILY
 
-    config = json.loads((miniature.PATH / "transformer/config.json").read_text())
+    config = json.loads((SHALLOW / "transformer/config.json").read_text())
     width = config["num_attention_heads"] * config["attention_head_dim"]
     monkeypatch.setitem(FAMILY.bases, "owner/base", {"x_embedder.weight": (width,)})
-    hub.add("owner/base", miniature.PATH)
+    hub.add("owner/base", SHALLOW)
     assert drawn(*flags_for(files), model=files["transformer"]) == drawn()
 
 
@@ -59,17 +60,17 @@ def test_the_base_comes_from_the_header_where_that_decides_it(omni_quant, drawn,
     ],
 )
 def test_mistakes_are_named(omni_quant, flags, message):
-    outcome = omni_quant("generate", miniature.PATH, *DRAW, *flags)
+    outcome = omni_quant("generate", SHALLOW, *DRAW, *flags)
     assert outcome.code == 2 and message in outcome.err
 
 
 @pytest.mark.parametrize("placement", [{}, {"device_map": "auto"}])
 def test_a_file_alone_quantizes_nothing(files, placement):
     spec = {"vae": str(files["vae"]), "transformer": {"method": "none", "weights": files["transformer"]}}
-    dense = diffusers.DiffusionPipeline.from_pretrained(miniature.PATH, dtype=torch.bfloat16)
+    dense = diffusers.DiffusionPipeline.from_pretrained(SHALLOW, dtype=torch.bfloat16)
     with simulated_gpu():
         pipe = diffusers.DiffusionPipeline.from_pretrained(
-            miniature.PATH, dtype=torch.bfloat16, quantization_config=pipeline_config(spec), **placement
+            SHALLOW, dtype=torch.bfloat16, quantization_config=pipeline_config(spec), **placement
         )
         assert not any(each.method for each in report(pipe).components.values())
         for name in spec:

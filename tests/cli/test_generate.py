@@ -15,18 +15,19 @@ import torch
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
-from diffusers_omni_quant import export_gguf, miniature
+from diffusers_omni_quant import export_gguf
 from diffusers_omni_quant.cli import options
 from diffusers_omni_quant.cli.metadata import public_name
 from diffusers_omni_quant.pipeline.opening import load_pipeline
 from diffusers_omni_quant.pipeline.running import draw
-from tests.cli.conftest import DRAW
+from tests.cli.conftest import DRAW, DRAW_ANY
 from tests.comparison.support import write_lora
 from tests.placement.support import tight
 from tests.support import simulated_gpu
 from tests.support.pipelines import build_pipeline
+from tests.support.shallow import SHALLOW
 
-MODEL, SIZES = miniature.PATH, DRAW[2:]
+MODEL, SIZES = SHALLOW, DRAW[2:]
 
 
 def pixels(path):
@@ -200,7 +201,7 @@ def test_each_expert_gets_its_own_lora_and_every_video_is_kept(generate, omni_qu
         new, old = (getattr(each, name).blocks[0].attn1.to_q.weight for each in (fused, source))
         torch.testing.assert_close(new, old + change / width)
 
-    results, _ = generate(*DRAW, *pair[2:], "--frames", 5, "--set", "num_videos_per_prompt=2", model="wan")
+    results, _ = generate(*DRAW_ANY, *pair[2:], "--frames", 5, "--set", "num_videos_per_prompt=2", model="wan")
     assert [(each["file"], each["frames"]) for each in results] == [("video.mp4", 5), ("video-2.mp4", 5)]
     with pytest.warns(UserWarning, match="low_noise.safetensors goes into both experts"):
         load_pipeline("wan", lora="low_noise.safetensors")

@@ -12,12 +12,12 @@ import safetensors.torch
 import torch
 from PIL import Image
 
-from diffusers_omni_quant import miniature
 from diffusers_omni_quant.pipeline.calling import read_picture
 from diffusers_omni_quant.pipeline.opening import load_pipeline
-from tests.cli.conftest import DRAW
+from tests.cli.conftest import DRAW, DRAW_ANY
 from tests.comparison.support import write_lora
 from tests.support.pipelines import build_pipeline, ltx2
+from tests.support.shallow import SHALLOW
 
 
 def test_a_picture_is_read_as_it_looks(tmp_path):
@@ -38,14 +38,14 @@ def test_a_picture_is_read_as_it_looks(tmp_path):
 @pytest.mark.parametrize("side", [8193, 10_000, 20_000])
 def test_a_huge_picture_gets_one_line(omni_quant, side, recwarn):
     Path("huge.pbm").write_text(f"P4 {side} {side} ")
-    outcome = omni_quant("generate", miniature.PATH, *DRAW, "--image", "huge.pbm")
+    outcome = omni_quant("generate", SHALLOW, *DRAW, "--image", "huge.pbm")
     assert outcome.code == 2 and "huge.pbm has more pixels than 8192x8192" in outcome.err and not recwarn
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows allows no such name")
 @pytest.mark.parametrize(("name", "setting"), [("m.gguf", "Q8_0"), ("m.safetensors", "int8")])
 def test_a_question_mark_in_a_folder_s_name_changes_nothing(drawn, omni_quant, name, setting):
-    model = shutil.copytree(miniature.PATH, Path("secret?x=1/model?"))
+    model = shutil.copytree(SHALLOW, Path("secret?x=1/model?"))
     assert omni_quant("quantize", model, "--quantization", setting, "--out", file := model.with_name(name)).code == 0
     assert drawn("--quantization", file, model=model) == drawn("--quantization", shutil.copy(file, name))
     assert omni_quant("inspect", file).code == 0
@@ -55,7 +55,7 @@ def test_a_question_mark_in_a_folder_s_name_changes_nothing(drawn, omni_quant, n
 
 
 def test_json_reads_with_a_byte_order_mark_and_a_comment_is_named(drawn, omni_quant):
-    shutil.copytree(miniature.PATH, "model")
+    shutil.copytree(SHALLOW, "model")
     for path in (Path("model/model_index.json"), *Path("model").glob("[!t]*/*config.json")):
         path.write_text(path.read_text(), encoding="utf-8-sig")
     for path in (Path("model/transformer/config.json"), Path("model/text_encoder/config.json")):
@@ -78,7 +78,7 @@ def test_each_lora_has_its_scale_and_a_folder_keeps_them(drawn, omni_quant, tmp_
     lora = ("--lora", write_lora(tmp_path / "style.safetensors"))
     one = drawn(*lora)
     assert one == drawn(*lora, "--lora-scale", 1, *lora, "--lora-scale", 0) != drawn(*lora, *lora)
-    assert omni_quant("quantize", miniature.PATH, "--quantization", "Q8_0", *lora, "--out", "fused").code == 0
+    assert omni_quant("quantize", SHALLOW, "--quantization", "Q8_0", *lora, "--out", "fused").code == 0
     with_lora, without, saved = (torch.tensor(list(each)).float() for each in (one, drawn(), drawn(model="fused")))
     assert (saved - with_lora).norm() < (saved - without).norm()
     assert "no BF16 baseline" in omni_quant("compare", "fused", *DRAW, "--quantization", "fp8").err
@@ -87,7 +87,7 @@ def test_each_lora_has_its_scale_and_a_folder_keeps_them(drawn, omni_quant, tmp_
 def test_a_video_is_written_and_a_lora_reaches_both_experts(omni_quant):
     build_pipeline("wan").save_pretrained("wan")
     outcome = omni_quant(
-        "generate", "wan", *DRAW, "--frames", 5, "--negative-prompt", "b", "--dtype", "float32", "--json"
+        "generate", "wan", *DRAW_ANY, "--frames", 5, "--negative-prompt", "b", "--dtype", "float32", "--json"
     )
     assert json.loads(outcome.out)["frames"] == 5
     with av.open("video.mp4") as video:
@@ -105,7 +105,7 @@ def test_a_video_is_written_and_a_lora_reaches_both_experts(omni_quant):
 @pytest.mark.parametrize(("flags", "rate"), [((), 24), (("--fps", 10), 10)])
 def test_a_video_has_its_sound_at_the_pipeline_s_rates(omni_quant, flags, rate):
     ltx2().save_pretrained("ltx")
-    outcome = omni_quant("generate", "ltx", *DRAW, "--frames", 5, "--quantization", "int8", *flags)
+    outcome = omni_quant("generate", "ltx", *DRAW_ANY, "--frames", 5, "--quantization", "int8", *flags)
     assert outcome.code == 0, outcome.err
     with av.open("video.mp4") as video:
         assert (video.streams.video[0].average_rate, video.streams.audio[0].rate) == (rate, 22050)
@@ -119,7 +119,8 @@ def test_a_mask_reaches_an_inpainting_pipeline(drawn):
     for colour in ("black", "white"):
         Image.new("1", (64, 64), colour).save(f"{colour}.png")
     clear, black, white = (
-        drawn("--image", "input.jpg", "--mask", f"{mask}.png", model="inpaint") for mask in ("clear", "black", "white")
+        drawn("--image", "input.jpg", "--mask", f"{mask}.png", model="inpaint", draw=DRAW_ANY)
+        for mask in ("clear", "black", "white")
     )
     assert clear == black != white
 
@@ -127,7 +128,7 @@ def test_a_mask_reaches_an_inpainting_pipeline(drawn):
 @pytest.mark.parametrize(("name", "setting"), [("style.gguf", "Q8_0"), ("style.safetensors", "int8")])
 def test_a_single_file_keeps_a_lora(drawn, omni_quant, tmp_path, name, setting):
     lora = ("--lora", write_lora(tmp_path / "lora.safetensors"))
-    assert omni_quant("quantize", miniature.PATH, "--quantization", setting, *lora, "--out", name).code == 0
+    assert omni_quant("quantize", SHALLOW, "--quantization", setting, *lora, "--out", name).code == 0
     pictures = drawn(*lora), drawn(), drawn("--quantization", name)
     with_lora, without, saved = (torch.tensor(list(each)).float() for each in pictures)
     assert (saved - with_lora).norm() < (saved - without).norm() / 2
@@ -149,7 +150,7 @@ def test_a_single_file_keeps_a_lora(drawn, omni_quant, tmp_path, name, setting):
     ],
 )
 def test_a_call_that_would_go_wrong_gets_one_line_and_needs_no_weights(omni_quant, kind, flags, cause):
-    shutil.copytree(miniature.PATH, "model", ignore=shutil.ignore_patterns("*.safetensors"))
+    shutil.copytree(SHALLOW, "model", ignore=shutil.ignore_patterns("*.safetensors"))
     index = Path("model/model_index.json")
     index.write_text(json.dumps(json.loads(index.read_text()) | {"_class_name": kind}))
     outcome = omni_quant("generate", "model", "--prompt", "a", *flags.split())

@@ -4,12 +4,13 @@ from pathlib import Path
 
 import pytest
 
-from diffusers_omni_quant import export_gguf, miniature, report
+from diffusers_omni_quant import export_gguf, report
 from diffusers_omni_quant.pipeline.opening import load_pipeline
+from tests.support.shallow import SHALLOW
 
 
 def test_a_file_shows_its_family_types_and_size(omni_quant):
-    export_gguf(miniature.PATH, "[red]mini.gguf", quant_type="Q4_K")
+    export_gguf(SHALLOW, "[red]mini.gguf", quant_type="Q4_K")
     data = json.loads(omni_quant("inspect", "[red]mini.gguf", "--json").out)
     assert data["bytes"] == Path("[red]mini.gguf").stat().st_size
     text = omni_quant("inspect", "[red]mini.gguf").out
@@ -17,9 +18,9 @@ def test_a_file_shows_its_family_types_and_size(omni_quant):
 
 
 def test_a_plan_needs_no_weights_and_predicts_the_loaded_size(omni_quant):
-    shutil.copytree(miniature.PATH, "configs", ignore=shutil.ignore_patterns("*.safetensors"))
+    shutil.copytree(SHALLOW, "configs", ignore=shutil.ignore_patterns("*.safetensors"))
     planned = json.loads(omni_quant("inspect", "configs", "--quantization", "Q4_K_M", "--json").out)
-    for name, loaded in report(load_pipeline(miniature.PATH, "Q4_K_M")).to_dict()["components"].items():
+    for name, loaded in report(load_pipeline(SHALLOW, "Q4_K_M")).to_dict()["components"].items():
         assert planned["components"][name]["bytes"] == pytest.approx(loaded["bytes"], rel=0.001)
 
 
@@ -28,12 +29,12 @@ def test_a_plan_needs_no_weights_and_predicts_the_loaded_size(omni_quant):
     [("8GiB", "1GiB", "All of it fits"), ("5MiB", "1GiB", "wait in CPU memory"), ("5MiB", "1KiB", "--offload-folder")],
 )
 def test_a_plan_says_how_it_would_be_placed(omni_quant, gpu, host, verdict):
-    text = omni_quant("inspect", miniature.PATH, "--quantization", "fp8", "--gpu-memory", gpu, "--host-memory", host)
+    text = omni_quant("inspect", SHALLOW, "--quantization", "fp8", "--gpu-memory", gpu, "--host-memory", host)
     assert verdict in " ".join(text.out.split())
 
 
 def test_the_lines_to_paste_run(omni_quant):
-    shutil.copytree(miniature.PATH, "it's [b] here")
+    shutil.copytree(SHALLOW, "it's [b] here")
     data = json.loads(
         omni_quant("inspect", "it's [b] here", "--quantization", "int8", "--gpu-memory", "8GiB", "--json").out
     )
@@ -42,7 +43,7 @@ def test_the_lines_to_paste_run(omni_quant):
 
 
 def test_a_quantized_folder_reads_well_in_80_columns(omni_quant, monkeypatch):
-    assert omni_quant("quantize", miniature.PATH, "--quantization", "Q4_K_M", "--out", "saved").code == 0
+    assert omni_quant("quantize", SHALLOW, "--quantization", "Q4_K_M", "--out", "saved").code == 0
     command = "inspect", "saved", "--gpu-memory", "8GiB", "--host-memory", "8GiB"  # Free memory changes meanwhile.
     wide = omni_quant(*command).out
     monkeypatch.setenv("COLUMNS", "80")

@@ -13,11 +13,14 @@ from diffusers_omni_quant.comparison.identity import identity_of
 from diffusers_omni_quant.comparison.sheet import difference
 from diffusers_omni_quant.pipeline.opening import load_pipeline
 from diffusers_omni_quant.pipeline.running import draw
-from tests.comparison.support import QUICK, write_lora
+from tests.comparison import support
+from tests.comparison.support import write_lora
 from tests.support.hub import hub  # noqa: F401
 from tests.support.pipelines import build_pipeline
+from tests.support.shallow import OUT_LAYERS, SHALLOW
 
 PROMPT = "a red circle on blue [/bold] <script>alert(1)</script>"
+QUICK = support.QUICK | OUT_LAYERS
 TRANSFORMER_ONLY = {"transformer": "fp8"}
 
 
@@ -38,7 +41,7 @@ def loads(monkeypatch):
 
 def test_each_setting_is_measured_alone_against_bf16(loads):
     settings = [TRANSFORMER_ONLY, pipeline_config({"text_encoder": "fp8"})]
-    data = compare(miniature.PATH, settings, miniature.PROMPTS[:2], **QUICK).to_dict()
+    data = compare(SHALLOW, settings, miniature.PROMPTS[:2], **QUICK).to_dict()
 
     assert [overlapped for _, overlapped in loads] == [False] * 3
     baseline, (transformer, encoder) = data["baseline"], data["runs"]
@@ -52,7 +55,7 @@ def test_each_setting_is_measured_alone_against_bf16(loads):
 
 
 def test_the_result_prints_displays_and_saves_with_prompts_as_text(tmp_path):
-    comparison = compare(miniature.PATH, "fp8", PROMPT, **QUICK)
+    comparison = compare(SHALLOW, "fp8", PROMPT, **QUICK)
     assert PROMPT in str(comparison) and "LPIPS was not measured" in str(comparison)
     assert "&lt;script&gt;" in comparison._repr_html_() and "<script>" not in comparison._repr_html_()
 
@@ -65,18 +68,18 @@ def test_the_result_prints_displays_and_saves_with_prompts_as_text(tmp_path):
 
 def test_a_saved_baseline_stands_in_for_bf16_only_for_the_same_inputs(tmp_path, loads):
     keywords = {"baseline": tmp_path / "new" / "bf16.safetensors", **QUICK}
-    first, second = (compare(miniature.PATH, "fp8", PROMPT, **keywords).to_dict() for _ in range(2))
+    first, second = (compare(SHALLOW, "fp8", PROMPT, **keywords).to_dict() for _ in range(2))
     assert [config is None for config, _ in loads] == [True, False, False]
     assert second["baseline"] == first["baseline"]
     assert second["runs"][0]["scores"] == first["runs"][0]["scores"]
 
     with pytest.raises(ValueError, match="made with seed 0, not 1"):
-        compare(miniature.PATH, "fp8", PROMPT, seed=1, **keywords)
+        compare(SHALLOW, "fp8", PROMPT, seed=1, **keywords)
 
 
 @pytest.mark.parametrize("changed", ["folder", "loaded", "lora"])
 def test_a_baseline_is_refused_once_the_weights_have_changed(changed, tmp_path):
-    folder = shutil.copytree(miniature.PATH, tmp_path / "model", ignore=shutil.ignore_patterns("__*"))
+    folder = shutil.copytree(SHALLOW, tmp_path / "model", ignore=shutil.ignore_patterns("__*"))
     pipe = diffusers.DiffusionPipeline.from_pretrained(folder, dtype=torch.bfloat16)
     lora = write_lora(tmp_path / "lora.safetensors")
     keywords = {"baseline": folder / "bf16.safetensors", "lora": lora if changed == "lora" else None, **QUICK}
@@ -105,7 +108,7 @@ def test_a_repository_is_known_by_its_commit(hub, tmp_path):  # noqa: F811
 def test_another_file_is_neither_taken_for_a_baseline_nor_replaced(tmp_path):
     before = write_lora(path := tmp_path / "lora.safetensors").read_bytes()
     with pytest.raises(ValueError, match="not a baseline"):
-        compare(miniature.PATH, "fp8", PROMPT, baseline=path, **QUICK)
+        compare(SHALLOW, "fp8", PROMPT, baseline=path, **QUICK)
     assert path.read_bytes() == before
 
 
@@ -123,20 +126,20 @@ def test_another_file_is_neither_taken_for_a_baseline_nor_replaced(tmp_path):
 )
 def test_mistakes_show_before_anything_is_loaded(loads, mistake, cause):
     with pytest.raises(ValueError, match=cause):
-        compare(miniature.PATH, **{"quantization": "fp8", "prompts": PROMPT, **QUICK, **mistake})
+        compare(SHALLOW, **{"quantization": "fp8", "prompts": PROMPT, **QUICK, **mistake})
     assert not loads
 
 
 def test_an_argument_that_the_pipeline_lacks_is_named():
     with pytest.raises(ValueError, match="Flux2Pipeline takes no 'steps' argument"):
-        compare(miniature.PATH, "fp8", PROMPT, steps=4)
+        compare(SHALLOW, "fp8", PROMPT, steps=4)
 
 
 def test_the_sheet_shows_where_the_pictures_differ():
     baseline = Image.new("RGB", (3, 1), (100, 100, 100))
     (picture := baseline.copy()).putdata([(100, 100, 100), (100, 97, 101), (255, 0, 0)])
     assert list(difference(picture, baseline).tobytes()) == [0, 24, 255]
-    sheet = compare(miniature.PATH, "Q2_K", miniature.PROMPTS[0], **QUICK).sheet()
+    sheet = compare(SHALLOW, "Q2_K", miniature.PROMPTS[0], **QUICK).sheet()
     darkest, brightest = sheet.crop((230, sheet.height - 190, 400, sheet.height - 30)).convert("L").getextrema()
     assert darkest < 40 < brightest and sheet.height > 2 * 192
 
@@ -152,12 +155,12 @@ def test_a_video_is_compared_frame_by_frame_and_its_baseline_is_kept(tmp_path):
 
 
 def test_a_loaded_pipeline_scores_as_its_folder_does_and_is_left_as_it_was(tmp_path, device):
-    pipe, quantized = (load_pipeline(miniature.PATH, spec).to(device) for spec in (None, TRANSFORMER_ONLY))
+    pipe, quantized = (load_pipeline(SHALLOW, spec).to(device) for spec in (None, TRANSFORMER_ONLY))
     before = [(id(each), each.device, each.clone()) for each in pipe.transformer.parameters()]
     picture = draw(pipe, PROMPT, 0, QUICK)[0].tobytes()
     call = QUICK | {"lora": write_lora(tmp_path / "style.safetensors")}
 
-    (expected,) = compare(miniature.PATH, TRANSFORMER_ONLY, PROMPT, **call).to_dict()["runs"]
+    (expected,) = compare(SHALLOW, TRANSFORMER_ONLY, PROMPT, **call).to_dict()["runs"]
     runs = compare(pipe, [TRANSFORMER_ONLY, quantized], PROMPT, **call).to_dict()["runs"]
 
     assert [run["scores"] for run in runs] == [expected["scores"]] * 2
@@ -177,11 +180,11 @@ def test_a_loaded_pipeline_scores_as_its_folder_does_and_is_left_as_it_was(tmp_p
 )
 def test_what_a_loaded_pipeline_cannot_do_is_said_first(spec, setting, cause):
     with pytest.raises(ValueError, match=cause):
-        compare(load_pipeline(miniature.PATH, spec), setting, PROMPT)
+        compare(load_pipeline(SHALLOW, spec), setting, PROMPT)
 
 
 def test_a_loaded_pipeline_with_a_step_cache_is_refused():
-    pipe = load_pipeline(miniature.PATH)
+    pipe = load_pipeline(SHALLOW)
     pipe.transformer.enable_cache(diffusers.PyramidAttentionBroadcastConfig(2, current_timestep_callback=lambda: 500))
     with pytest.raises(ValueError, match="transformer has a step cache"):
         compare(pipe, "Q2_K", PROMPT, **QUICK)
@@ -190,5 +193,5 @@ def test_a_loaded_pipeline_with_a_step_cache_is_refused():
 def test_attention_that_never_ran_is_not_scored_in_silence():
     spec = {"transformer": {"method": "int8", "attention": "sparse"}}
     with pytest.warns(UserWarning, match="ran no sparse attention"):
-        result = compare(miniature.PATH, spec, "a red circle", **QUICK | {"num_inference_steps": 1})
+        result = compare(SHALLOW, spec, "a red circle", **QUICK | {"num_inference_steps": 1})
     assert "did not apply" in json.dumps(result.to_dict())

@@ -14,6 +14,7 @@ from torch import nn
 from diffusers_omni_quant import FP8Config, GGUFConfig, INT8Config, miniature, pipeline_config, report
 from diffusers_omni_quant.layers import packed_layers
 from tests.support.models import ENCODERS, relative_error, run
+from tests.support.shallow import LAYERS, OUT_LAYERS, SHALLOW
 
 BACKENDS = {
     "fp8": FP8Config,
@@ -154,7 +155,7 @@ def offload(model, mode, device, folder):
         apply_group_offloading(model, device, **GROUPS[mode], **disk)
 
 
-def load_miniature(backend="fp8", folder=miniature.PATH, **options):
+def load_miniature(backend="fp8", folder=SHALLOW, **options):
     spec = pipeline_config({"transformer": BACKENDS[backend](), "text_encoder": BACKENDS[backend]()})
     options.setdefault("dtype", torch.float32)
     return diffusers.Flux2Pipeline.from_pretrained(folder, quantization_config=spec, **options)
@@ -163,5 +164,7 @@ def load_miniature(backend="fp8", folder=miniature.PATH, **options):
 def draw(pipeline, **changes):
     pipeline.set_progress_bar_config(disable=True)
     settings = miniature.SETTINGS | {"num_inference_steps": 2, "max_sequence_length": 16} | changes
+    if pipeline.text_encoder.config.get_text_config().num_hidden_layers == LAYERS:
+        settings = OUT_LAYERS | settings
     generator = torch.Generator().manual_seed(0)
     return pipeline(prompt=miniature.PROMPTS[0], generator=generator, output_type="pt", **settings).images.float().cpu()

@@ -23,6 +23,7 @@ from diffusers_omni_quant.common.staging import PREFIX, staged
 from diffusers_omni_quant.common.switching import JOURNAL, recover
 from diffusers_omni_quant.weights.sources import locate
 from tests.support import simulated_gpu
+from tests.support.shallow import SHALLOW
 
 from .subjects import draw, load_miniature
 
@@ -35,7 +36,7 @@ def contents(folder):
 
 
 @contextlib.contextmanager
-def full_disk(room=100_000):
+def full_disk(room=20_000):
     import resource
 
     limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
@@ -49,7 +50,7 @@ def full_disk(room=100_000):
 
 @pytest.fixture
 def source(tmp_path):
-    return shutil.copytree(miniature.PATH, tmp_path / "model", ignore=shutil.ignore_patterns("__*"))
+    return shutil.copytree(SHALLOW, tmp_path / "model", ignore=shutil.ignore_patterns("__*"))
 
 
 @posix
@@ -72,7 +73,7 @@ def test_a_full_disk_keeps_the_old_picture_and_the_old_export(tmp_path, capsys):
         assert main(["generate", str(miniature.PATH), *flags, "--out", str(tmp_path / "a.png"), "--overwrite"]) == 2
     assert "disk is full" in capsys.readouterr().err
     with full_disk(), pytest.raises(OSError, match="disk is full"):
-        export_gguf(miniature.PATH, tmp_path / "a.gguf", quant_type="Q8_0", overwrite=True)
+        export_gguf(SHALLOW, tmp_path / "a.gguf", quant_type="Q8_0", overwrite=True)
     assert contents(tmp_path) == before
 
 
@@ -160,7 +161,7 @@ def test_a_folder_loads_as_it_did_after_a_kill(part, source, monkeypatch):
     def killed():
         at_rename(8, lambda: os._exit(9), monkeypatch)
         with staged(source) as new:
-            for path in miniature.PATH.glob("[!_]*/*"):
+            for path in SHALLOW.glob("[!_]*/*"):
                 (new / path.parent.name).mkdir(exist_ok=True)
                 (new / path.parent.name / path.name).write_text("new")
             (new / "model_index.json").write_text("new")
@@ -170,9 +171,7 @@ def test_a_folder_loads_as_it_did_after_a_kill(part, source, monkeypatch):
     assert not (source / "model_index.json").exists()
     type(getattr(pipeline, part, pipeline)).from_pretrained(source / part)
     assert all(
-        (source / path).read_bytes() == data
-        for path, data in contents(miniature.PATH).items()
-        if path.suffix == ".json"
+        (source / path).read_bytes() == data for path, data in contents(SHALLOW).items() if path.suffix == ".json"
     )
 
 
@@ -214,7 +213,7 @@ def test_a_dequantized_or_only_placed_pipeline_saves_as_safely(source):
     with full_disk(), pytest.raises(OSError, match="disk is full"):
         pipeline.save_pretrained(source)
     with simulated_gpu():
-        placed = fit(diffusers.DiffusionPipeline.from_pretrained(miniature.PATH))
+        placed = fit(diffusers.DiffusionPipeline.from_pretrained(SHALLOW))
         with_adapter("text_encoder", "q_proj")(placed)
         with pytest.raises(ValueError, match="text_encoder has adapters"):
             placed.save_pretrained(source)

@@ -7,7 +7,8 @@ import diffusers
 import pytest
 import torch
 
-from diffusers_omni_quant import GGUFConfig, export_gguf, miniature, report
+from diffusers_omni_quant import GGUFConfig, export_gguf, report
+from tests.support.shallow import SHALLOW
 
 from .subjects import BACKENDS, draw, load_miniature, offload
 
@@ -87,7 +88,7 @@ def test_saving_over_the_source_loses_nothing(make_subject, loud_checkpoint, tmp
 @pytest.mark.parametrize("backend", ["fp8", "gguf"])
 def test_a_pipeline_saved_over_its_source_loses_nothing(device, tmp_path, backend):
     """In the stored dtype, the VAE's tensors are still mapped from the file that is being replaced."""
-    shutil.copytree(miniature.PATH, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("__*"))
+    shutil.copytree(SHALLOW, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("__*"))
     pipeline = load_miniature(backend, tmp_path, dtype=torch.bfloat16)
     vae = {key: value.clone() for key, value in pipeline.vae.state_dict().items()}
     pipeline.save_pretrained(tmp_path)

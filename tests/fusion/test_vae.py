@@ -9,10 +9,11 @@ import pytest
 import torch
 from accelerate import cpu_offload
 
-from diffusers_omni_quant import miniature, pipeline_config, quantize, report
+from diffusers_omni_quant import pipeline_config, quantize, report
 from diffusers_omni_quant.fusion import block_forwards, guard
 from diffusers_omni_quant.fusion.vae import fuse_vae, unfuse_vae
 from tests.support.exact import relative_error
+from tests.support.shallow import SHALLOW
 
 pytestmark = pytest.mark.usefixtures("fast_paths")
 
@@ -214,22 +215,22 @@ def is_fused(pipe):
 )
 def test_it_follows_the_denoiser_in_a_load_in_place_and_in_a_saved_folder(spec, expected, tmp_path):
     load = diffusers.DiffusionPipeline.from_pretrained
-    dense = load(miniature.PATH)
+    dense = load(SHALLOW)
     assert not is_fused(dense)
-    loaded = load(miniature.PATH, quantization_config=pipeline_config(spec))
+    loaded = load(SHALLOW, quantization_config=pipeline_config(spec))
     loaded.save_pretrained(tmp_path)
     assert [is_fused(each) for each in (loaded, quantize(dense, spec), load(tmp_path))] == [expected] * 3
 
 
 def test_a_shared_vae_follows_the_last_settings():
-    vae = diffusers.AutoencoderKLFlux2.from_pretrained(miniature.PATH / "vae")
+    vae = diffusers.AutoencoderKLFlux2.from_pretrained(SHALLOW / "vae")
     unfused = {"transformer": {"method": "int8", "fused": False}}
     for spec in ({"transformer": "int8", "vae": None}, {"transformer": "int8"}, unfused):
         options = {"vae": vae, "text_encoder": None, "quantization_config": pipeline_config(spec)}
-        pipeline = diffusers.Flux2Pipeline.from_pretrained(miniature.PATH, **options)
+        pipeline = diffusers.Flux2Pipeline.from_pretrained(SHALLOW, **options)
         assert is_fused(pipeline) == (spec == {"transformer": "int8"})
 
 
 def test_it_follows_a_denoiser_that_is_passed_in():
     load = diffusers.DiffusionPipeline.from_pretrained
-    assert is_fused(load(miniature.PATH, transformer=quantize(load(miniature.PATH).transformer, "int8")))
+    assert is_fused(load(SHALLOW, transformer=quantize(load(SHALLOW).transformer, "int8")))

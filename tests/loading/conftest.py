@@ -5,11 +5,12 @@ import pytest
 import torch
 from diffusers import Flux2Transformer2DModel
 
-from diffusers_omni_quant import GGUFConfig, miniature
+from diffusers_omni_quant import GGUFConfig
 from tests.support.gguf_files import write_gguf
 from tests.support.hub import hub  # noqa: F401 (a fixture)
 from tests.support.pipelines import build_pipeline
 from tests.support.published import config_only, publish
+from tests.support.shallow import SHALLOW
 
 
 @pytest.fixture
@@ -41,13 +42,13 @@ def saved_pipeline(tmp_path_factory):
 def miniature_gguf(tmp_path_factory):
     """The miniature's transformer as a Q8_0 file, alone in its folder."""
     path = tmp_path_factory.mktemp("published") / "miniature-Q8_0.gguf"
-    publish("flux2", Flux2Transformer2DModel.from_pretrained(miniature.PATH, subfolder="transformer"), path)
+    publish("flux2", Flux2Transformer2DModel.from_pretrained(SHALLOW, subfolder="transformer"), path)
     return path
 
 
 @pytest.fixture
 def miniature_copy(tmp_path):
-    return shutil.copytree(miniature.PATH, tmp_path / "miniature", ignore=shutil.ignore_patterns("__*"))
+    return shutil.copytree(SHALLOW, tmp_path / "miniature", ignore=shutil.ignore_patterns("__*"))
 
 
 @pytest.fixture

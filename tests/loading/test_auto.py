@@ -66,7 +66,7 @@ def test_it_counts_only_what_trim_keeps(caplog):
 def test_what_does_not_fit_streams_from_the_cache(device):
     with simulated_gpu():
         plain = load("int8")
-        limits = tight(plain) | {"cpu": "4.9MiB"}  # What is not packed, and little more.
+        limits = tight(plain) | {"cpu": "4.4MiB"}  # What is not packed, and little more.
         for _ in ("made", "found"):
             placed = load("int8", device_map="auto", max_memory=limits)
             parts = member_of(placed.transformer).parts.values()

@@ -8,7 +8,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from diffusers_omni_quant import FP8Config, GGUFConfig, INT8Config, miniature, pipeline_config, report
+from diffusers_omni_quant import FP8Config, GGUFConfig, INT8Config, pipeline_config, report
 from diffusers_omni_quant.cli import main
 from diffusers_omni_quant.formats import FORMATS
 from diffusers_omni_quant.layers import packed_layers
@@ -19,6 +19,7 @@ from tests.support.comfy import PUBLISHED, comfy_layer
 from tests.support.exact import relative_error, rotate_exactly
 from tests.support.models import build, run
 from tests.support.published import config_only, formats, json_tensor, original_rows, write_safetensors
+from tests.support.shallow import SHALLOW
 
 QKV = "double_blocks.0.img_attn.qkv"
 
@@ -216,7 +217,7 @@ def test_a_pipeline_s_from_single_file_says_what_to_type():
 
 
 def test_an_all_in_one_file_serves_each_component_by_its_own_tensors(tmp_path):
-    source = diffusers.Flux2Pipeline.from_pretrained(miniature.PATH, dtype=torch.float32)
+    source = diffusers.Flux2Pipeline.from_pretrained(SHALLOW, dtype=torch.float32)
     stored, _ = packed(original(source.transformer), ["FP8"])
     tensors = {f"model.diffusion_model.{name}": tensor for name, tensor in stored.items()}
     encoder = {name: tensor.clone() for name, tensor in source.text_encoder.state_dict().items()}
@@ -227,7 +228,7 @@ def test_an_all_in_one_file_serves_each_component_by_its_own_tensors(tmp_path):
     tensors["text_encoders.other.transformer.a.comfy_quant"] = json_tensor({"format": "unknown"})
     file = str(write_safetensors(tmp_path / "all.safetensors", tensors))
     settings = pipeline_config({"transformer": file, "text_encoder": file})
-    pipeline = diffusers.Flux2Pipeline.from_pretrained(miniature.PATH, quantization_config=settings)
+    pipeline = diffusers.Flux2Pipeline.from_pretrained(SHALLOW, quantization_config=settings)
     assert formats(pipeline.text_encoder) == {layer: "FP8_E5M2"}
     assert report(pipeline).components["transformer"].method == "omni_fp8"
     pipeline.save_pretrained(tmp_path / "saved")
@@ -239,9 +240,9 @@ def test_an_all_in_one_file_serves_each_component_by_its_own_tensors(tmp_path):
 @pytest.mark.parametrize(("setting", "error"), [("int8", 0.012), ("fp8", 0.035)])
 def test_an_exported_file_is_what_comfyui_s_library_reads(tmp_path, setting, error):
     kitchen, out = pytest.importorskip("comfy_kitchen.tensor"), tmp_path / "out.safetensors"
-    assert main(["quantize", str(miniature.PATH), "--quantization", setting, "--out", str(out)]) == 0
+    assert main(["quantize", str(SHALLOW), "--quantization", setting, "--out", str(out)]) == 0
     tensors = safetensors.torch.load_file(out)
-    source = diffusers.Flux2Transformer2DModel.from_pretrained(miniature.PATH / "transformer", dtype=torch.float32)
+    source = diffusers.Flux2Transformer2DModel.from_pretrained(SHALLOW / "transformer", dtype=torch.float32)
     layout, values = kitchen.TensorWiseINT8Layout if setting == "int8" else kitchen.TensorCoreFP8Layout, {}
     for name, expected in original(source).items():
         values[name] = tensors[name].float()
@@ -250,6 +251,6 @@ def test_an_exported_file_is_what_comfyui_s_library_reads(tmp_path, setting, err
             parameters = layout.Params(tensors[f"{name}_scale"], torch.float32, tuple(expected.shape), **settings)
             values[name] = layout.dequantize(tensors[name], parameters)
         assert relative_error(values[name], expected) < (1e-9 if marker is None else error), name
-    pipeline = diffusers.Flux2Pipeline.from_pretrained(miniature.PATH, quantization_config=pipeline_config(str(out)))
+    pipeline = diffusers.Flux2Pipeline.from_pretrained(SHALLOW, quantization_config=pipeline_config(str(out)))
     assert packed_layers(pipeline.transformer)
     assert_values(pipeline.transformer, values)

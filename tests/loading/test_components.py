@@ -5,13 +5,15 @@ import torch
 from diffusers import Flux2Pipeline, Flux2Transformer2DModel, PipelineQuantizationConfig
 
 from diffusers_omni_quant import FP8Config, GGUFConfig, miniature, pipeline_config, report
+from tests.compatibility.subjects import draw
 from tests.support.pipelines import picture
 from tests.support.published import formats
+from tests.support.shallow import SHALLOW
 
 MODELS = ("text_encoder", "transformer", "vae")
 
 
-def load(settings, folder=miniature.PATH, **options):
+def load(settings, folder=SHALLOW, **options):
     is_ready = settings is None or isinstance(settings, PipelineQuantizationConfig)
     config = settings if is_ready else pipeline_config(settings)
     return Flux2Pipeline.from_pretrained(folder, quantization_config=config, **options)
@@ -66,7 +68,8 @@ def test_a_vae_is_quantized_only_when_named(saved_pipeline):
 
 def test_the_patterns_of_a_shared_config_go_to_the_components_that_have_them():
     config = FP8Config(["down_proj", "to_out", "text_encoder.layers.2"])
-    pipeline = load(PipelineQuantizationConfig(quant_mapping={"text_encoder": config, "transformer": config}))
+    settings = PipelineQuantizationConfig(quant_mapping={"text_encoder": config, "transformer": config})
+    pipeline = load(settings, miniature.PATH)
     names = [*formats(pipeline.text_encoder), *formats(pipeline.transformer)]
     assert not [name for name in names if "down_proj" in name or ".to_out" in name or ".layers.2." in name]
     assert any(".layers.28." in name for name in names)
@@ -74,7 +77,7 @@ def test_the_patterns_of_a_shared_config_go_to_the_components_that_have_them():
 
 
 def test_a_component_that_is_passed_in_is_used_as_it_is():
-    transformer = Flux2Transformer2DModel.from_pretrained(miniature.PATH, subfolder="transformer")
+    transformer = Flux2Transformer2DModel.from_pretrained(SHALLOW, subfolder="transformer")
     pipeline = load("fp8", transformer=transformer)
     assert pipeline.transformer is transformer and quantized(pipeline) == {"text_encoder"}
     assert load("fp8", text_encoder=None).text_encoder is None
@@ -109,7 +112,7 @@ def test_device_map(as_dict, miniature_gguf, device):
     device_map = dict.fromkeys(MODELS, str(device)) if as_dict else device.type
     placed = load(settings, device_map=device_map, dtype=torch.float32)
     assert {entry.device for entry in report(placed).components.values()} == {str(device)}
-    assert torch.equal(picture(placed), picture(load(settings, dtype=torch.float32).to(device)))
+    assert torch.equal(draw(placed), draw(load(settings, dtype=torch.float32).to(device)))
 
 
 @pytest.mark.parametrize(("device_map", "near"), [({"transformr": "cpu"}, "transformer"), ("balance", "balanced")])

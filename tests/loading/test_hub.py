@@ -15,6 +15,7 @@ from diffusers_omni_quant.reporting.preview import describe_file, preview
 from tests.support.models import build
 from tests.support.pipelines import picture
 from tests.support.published import formats, fp8_tensors, publish, write_safetensors
+from tests.support.shallow import OUT_LAYERS
 
 BASE, FILES = "maker/base", "quantizer/base-GGUF"
 
@@ -72,7 +73,7 @@ def test_with_files_for_both_only_the_vae_is_downloaded(hub, settings, miniature
     pipeline = diffusers.DiffusionPipeline.from_pretrained(BASE, quantization_config=pipeline_config(configs))
     assert weights_requested(hub) == {"vae"}
     assert not any(str(tmp_path) in request.user_agent for request in hub.requests)
-    assert picture(pipeline.to(torch.float32)).isfinite().all()
+    assert picture(pipeline.to(torch.float32), **OUT_LAYERS).isfinite().all()
 
 
 @pytest.fixture
@@ -93,9 +94,10 @@ def test_modular_pipeline(form, hub, settings, modular_index):
     pipeline.load_components(dtype={"default": torch.float32}, device_map={"transformer": "cpu"}, **late)
     assert weights_requested(hub) == {"text_encoder", "vae"}
     arguments = {"prompt": "a red circle", "height": 32, "width": 32, "num_inference_steps": 2, "output_type": "pt"}
+    arguments |= OUT_LAYERS
     actual = pipeline(**arguments, max_sequence_length=32, generator=torch.Generator().manual_seed(0), output="images")
     plain = diffusers.DiffusionPipeline.from_pretrained(BASE, quantization_config=settings, dtype=torch.float32)
-    assert torch.allclose(actual, picture(plain, "a red circle"), atol=1e-3)
+    assert torch.allclose(actual, picture(plain, "a red circle", **OUT_LAYERS), atol=1e-3)
 
 
 @pytest.mark.parametrize("kind", ["DiffusionPipeline", "ModularPipeline"])
@@ -170,7 +172,7 @@ def test_a_second_load_needs_no_network(how, hub, settings, monkeypatch):
         BASE, quantization_config=settings, dtype=torch.float32, local_files_only=how == "local_files_only"
     )
     assert not hub.requests
-    assert torch.equal(picture(first), picture(second))
+    assert torch.equal(picture(first, **OUT_LAYERS), picture(second, **OUT_LAYERS))
 
 
 def test_an_absent_type_lists_the_candidates_before_any_weight_is_downloaded(hub, settings):

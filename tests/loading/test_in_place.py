@@ -6,14 +6,15 @@ import diffusers
 import pytest
 import torch
 
-from diffusers_omni_quant import FP8Config, INT8Config, miniature, pipeline_config, quantize, report
+from diffusers_omni_quant import FP8Config, INT8Config, pipeline_config, quantize, report
 from tests.compatibility.subjects import draw
 from tests.support.faults import Fault
 from tests.support.pipelines import build_pipeline, picture
+from tests.support.shallow import SHALLOW
 
 
 def load(**options):
-    return diffusers.Flux2Pipeline.from_pretrained(miniature.PATH, dtype=torch.float32, **options)
+    return diffusers.Flux2Pipeline.from_pretrained(SHALLOW, dtype=torch.float32, **options)
 
 
 @pytest.mark.parametrize(
@@ -74,7 +75,7 @@ def test_nothing_is_quantized_twice():
         quantize(quantize(load().transformer, "fp8"), "int8")
 
 
-@pytest.mark.parametrize("fault", [Fault("interrupt", 4000), Fault("memory", 150), Fault("memory", 400)])
+@pytest.mark.parametrize("fault", [Fault("interrupt", 400), Fault("memory", 40), Fault("memory", 130)])
 def test_after_a_fault_the_pipeline_runs_and_the_same_call_finishes(fault, tmp_path):
     spec = {"transformer": "fp8", "text_encoder": INT8Config(trim=True, modules_to_convert=["embed_tokens"])}
     pipeline, expected = load(), load(quantization_config=pipeline_config(spec))

@@ -5,11 +5,12 @@ import pytest
 import torch
 import transformers
 
-from diffusers_omni_quant import FP8Config, GGUFConfig, INT8Config, miniature, pipeline_config, report
+from diffusers_omni_quant import FP8Config, GGUFConfig, INT8Config, pipeline_config, report
 from diffusers_omni_quant.pipeline.automatic import best_dtype
 from tests.support import simulated_gpu
 from tests.support.models import build, run
 from tests.support.published import publish
+from tests.support.shallow import SHALLOW
 
 
 def products(model):
@@ -106,7 +107,7 @@ def test_the_script_that_made_a_folder_loads_it(tmp_path, made_by, loaded_by):
         return diffusers.DiffusionPipeline.from_pretrained(folder, quantization_config=spec, device_map="auto")
 
     with simulated_gpu():
-        (made := load(miniature.PATH, made_by)).save_pretrained(tmp_path)
+        (made := load(SHALLOW, made_by)).save_pretrained(tmp_path)
         again = load(tmp_path, loaded_by, fused=False)
         for name in ("transformer", "text_encoder"):
             assert products(getattr(again, name)) == products(getattr(made, name))

@@ -6,24 +6,25 @@ import diffusers
 import peft
 import torch
 
-from diffusers_omni_quant import miniature, pipeline_config, report
+from diffusers_omni_quant import pipeline_config, report
 from diffusers_omni_quant.hosts.models import models_of
 from diffusers_omni_quant.placement.budget import least_room
 from diffusers_omni_quant.placement.footprint import footprint_of
 from diffusers_omni_quant.placement.members import member_of
 from tests.compatibility.subjects import draw
+from tests.support.shallow import SHALLOW
 
 
-def load(spec="int8", folder=miniature.PATH, **options):
+def load(spec="int8", folder=SHALLOW, **options):
     """The miniature is quantized once for each named setting, unless the load itself is under test."""
-    if folder == miniature.PATH and not options and isinstance(spec, str | None):
+    if folder == SHALLOW and not options and isinstance(spec, str | None):
         return copy.deepcopy(_miniature(spec))
     return _loaded(spec, folder, **options)
 
 
 @functools.cache
 def _miniature(spec):
-    return _loaded(spec, miniature.PATH)
+    return _loaded(spec, SHALLOW)
 
 
 def _loaded(spec, folder, **options):

@@ -6,9 +6,10 @@ import psutil
 import pytest
 import torch
 
-from diffusers_omni_quant import fit, miniature, quantize
+from diffusers_omni_quant import fit, quantize
 from diffusers_omni_quant.placement import footprint_of
 from tests.compatibility.subjects import draw
+from tests.support.shallow import SHALLOW
 
 from .support import assert_same, load, members_of, tight
 
@@ -38,7 +39,7 @@ def test_the_cpu_s_limit_holds_for_weights_that_are_not_packed_too(source, cpu, 
     (resident := load()).save_pretrained(tmp_path)
     for name in ("transformer", "text_encoder") if source == "the cache" else ():
         shutil.rmtree(tmp_path / name)
-        shutil.copytree(miniature.PATH / name, tmp_path / name)
+        shutil.copytree(SHALLOW / name, tmp_path / name)
     limits = tight(resident) | {"cpu": cpu}
     placed = load("int8", tmp_path, device_map="auto", max_memory=limits)
     assert in_memory(placed) <= cpu
@@ -85,7 +86,7 @@ def test_a_model_that_is_moved_to_the_cpu_needs_its_file_no_more(pair, tmp_path)
 
 
 def test_a_change_to_a_file_that_transformers_has_mapped_is_noticed(tmp_path):
-    shutil.copytree(miniature.PATH, tmp_path, dirs_exist_ok=True)
+    shutil.copytree(SHALLOW, tmp_path, dirs_exist_ok=True)
     limits = tight(load(None)) | {"cpu": 500_000}
     draw(pipeline := load(None, tmp_path, device_map="auto", max_memory=limits, dtype=torch.bfloat16))
     (tmp_path / "text_encoder/model.safetensors").write_bytes(b"")
@@ -95,7 +96,7 @@ def test_a_change_to_a_file_that_transformers_has_mapped_is_noticed(tmp_path):
 
 
 def test_saving_a_dense_pipeline_over_the_files_that_it_maps(tmp_path):
-    shutil.copytree(miniature.PATH, tmp_path, dirs_exist_ok=True)
+    shutil.copytree(SHALLOW, tmp_path, dirs_exist_ok=True)
     limits = tight(load(None)) | {"cpu": 500_000}
     before = draw(pipeline := load(None, tmp_path, device_map="auto", max_memory=limits, dtype=torch.bfloat16))
     pipeline.save_pretrained(tmp_path)

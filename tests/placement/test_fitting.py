@@ -17,6 +17,7 @@ from diffusers_omni_quant.placement.members import member_of
 from diffusers_omni_quant.reporting.preview import foresee_pipeline
 from tests.compatibility.subjects import draw, lora_weights, prefixed
 from tests.support.pipelines import build_pipeline, picture
+from tests.support.shallow import OUT_LAYERS, SHALLOW
 
 from .support import assert_same, hooks, load, streamed, tight
 
@@ -157,9 +158,9 @@ def test_a_step_cache(device, tmp_path):
 
 
 def test_a_modular_pipeline(device, tmp_path):
-    index = json.loads((miniature.PATH / "model_index.json").read_text())
+    index = json.loads((SHALLOW / "model_index.json").read_text())
     for name in (name for name in index if not name.startswith("_")):
-        spec = {"pretrained_model_name_or_path": str(miniature.PATH), "subfolder": name, "type_hint": index[name][:2]}
+        spec = {"pretrained_model_name_or_path": str(SHALLOW), "subfolder": name, "type_hint": index[name][:2]}
         index[name].append(spec)
     index |= {"_class_name": "Flux2ModularPipeline", "_blocks_class_name": "Flux2AutoBlocks"}
     (tmp_path / "modular_model_index.json").write_text(json.dumps(index))
@@ -167,7 +168,9 @@ def test_a_modular_pipeline(device, tmp_path):
     def drawn(**options):
         pipeline = diffusers.ModularPipeline.from_pretrained(tmp_path, device_map="auto", **options)
         pipeline.load_components(dtype=torch.float32, quantization_config=pipeline_config("int8"))
-        settings = miniature.SETTINGS | {"output_type": "pt", "max_sequence_length": 16, "output": "images"}
+        settings = (
+            miniature.SETTINGS | OUT_LAYERS | {"output_type": "pt", "max_sequence_length": 16, "output": "images"}
+        )
         return pipeline(prompt="a", generator=torch.Generator().manual_seed(0), **settings), streamed(pipeline)
 
     (expected, none), (actual, some) = drawn(), drawn(max_memory=tight(load()))
@@ -284,10 +287,10 @@ def test_a_second_fit_does_not_take_pinned_weights_for_a_file_s(pair):
 
 
 def test_weights_are_read_from_their_file_until_it_changes(card, device, tmp_path):
-    export_gguf(miniature.PATH, path := tmp_path / "model.gguf", quant_type="Q4_K")
+    export_gguf(SHALLOW, path := tmp_path / "model.gguf", quant_type="Q4_K")
     spec = {"transformer": GGUFConfig(path)}
     resident = load(spec).to(device)
-    footprints = foresee_pipeline(miniature.PATH, spec, torch.float32).footprints
+    footprints = foresee_pipeline(SHALLOW, spec, torch.float32).footprints
     host = sum(part.size - part.in_file for footprint in footprints.values() for part in footprint.parts)
     pipeline = load(spec, device_map="auto", max_memory=tight(resident) | {"cpu": host})
     assert_same(resident, pipeline)
@@ -299,7 +302,7 @@ def test_weights_are_read_from_their_file_until_it_changes(card, device, tmp_pat
 @pytest.mark.parametrize("spec", ["int8", "Q4_K"])
 def test_a_preview_agrees_with_the_load(spec):
     limit = tight(load(spec))[0] * 2
-    footprints = foresee_pipeline(miniature.PATH, spec, torch.float32).footprints
+    footprints = foresee_pipeline(SHALLOW, spec, torch.float32).footprints
     homes = assign_homes(footprints, limit, 2**40, False)
     pipeline = load(spec, device_map="auto", max_memory={0: limit})
     for name, footprint in footprints.items():

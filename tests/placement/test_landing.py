@@ -10,6 +10,7 @@ from diffusers_omni_quant.placement.members import member_of
 from diffusers_omni_quant.placement.parts import REST
 from tests.placement.support import load, tight
 from tests.support.gpu import simulated_gpu
+from tests.support.shallow import OUT_LAYERS
 
 LARGE = ("transformer", "text_encoder")
 
@@ -17,7 +18,7 @@ LARGE = ("transformer", "text_encoder")
 def draw(pipeline):
     generator = torch.Generator().manual_seed(0)
     settings = {"num_inference_steps": 1, "height": 16, "width": 16, "output_type": "pt"}
-    return pipeline(prompt="a red circle", generator=generator, **settings)[0].cpu()
+    return pipeline(prompt="a red circle", generator=generator, **settings, **OUT_LAYERS)[0].cpu()
 
 
 @pytest.mark.parametrize("is_saved", [False, True], ids=["quantized at load", "saved"])

@@ -10,6 +10,7 @@ from diffusers_omni_quant.hosts.models import models_of
 from diffusers_omni_quant.layers import packed_layers
 from tests.comparison.support import QUICK
 from tests.compatibility.subjects import draw
+from tests.support.shallow import OUT_LAYERS
 
 from .support import load, streamed, tight
 
@@ -17,7 +18,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:vae does not fit")
 
 
 def calibrated_bytes(pipeline):
-    calibrate(pipeline, miniature.PROMPTS[0], quant_type="Q4_K", **QUICK)
+    calibrate(pipeline, miniature.PROMPTS[0], quant_type="Q4_K", **QUICK, **OUT_LAYERS)
     return [layer.qweight.cpu().numpy().tobytes() for layer in packed_layers(pipeline.transformer).values()]
 
 
@@ -53,6 +54,8 @@ def test_a_card_with_no_room_for_the_moments_says_so(device):
 def test_a_placed_pipeline_is_placed_again_after_a_comparison():
     fit(pipeline := load(None), tight(pipeline))
     expected, before = draw(pipeline), streamed(pipeline)
-    (run,) = compare(pipeline, "int8", miniature.PROMPTS[0], local_files_only=True, **QUICK).to_dict()["runs"]
-    assert 35 < run["scores"][0]["psnr"] < 100
+    (run,) = compare(pipeline, "int8", miniature.PROMPTS[0], local_files_only=True, **QUICK, **OUT_LAYERS).to_dict()[
+        "runs"
+    ]
+    assert 28 < run["scores"][0]["psnr"] < 100
     assert torch.equal(draw(pipeline), expected) and streamed(pipeline) == before
