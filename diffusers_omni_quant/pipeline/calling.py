@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -63,6 +63,17 @@ def makes_video(pipeline: Any) -> bool:
     return "num_frames" in accepted_by(pipeline)
 
 
+def _check_out_layers(pipeline: Any, layers: Sequence[int]) -> None:
+    """The transformer takes these layers' outputs side by side. Only loaded models tell how many."""
+    encoder, transformer = (getattr(pipeline, name, None) for name in ("text_encoder", "transformer"))
+    if encoder is None or transformer is None or "joint_attention_dim" not in transformer.config:
+        return
+    text = encoder.config.get_text_config()
+    count, depth = transformer.config.joint_attention_dim // text.hidden_size, text.num_hidden_layers
+    if len(layers) != count or not all(-depth - 1 <= layer <= depth for layer in layers):
+        raise InputError(f"text_encoder_out_layers are {count} numbers up to {depth} for this model, not {layers}.")
+
+
 def check_call(pipeline: Any, settings: Mapping[str, Any]) -> None:
     name, accepted = name_of(pipeline), accepted_by(pipeline)
     if unknown := next((key for key in ("prompt", *settings) if key not in accepted), None):
@@ -75,6 +86,8 @@ def check_call(pipeline: Any, settings: Mapping[str, Any]) -> None:
             raise InputError(f"{key} is at least 1, not {value}.")
         if key in ("height", "width") and isinstance(value, int) and not 0 < value <= LARGEST_SIDE:
             raise InputError(f"A picture's {key} is from 1 to {LARGEST_SIDE} pixels, not {value}.")
+    if (layers := settings.get("text_encoder_out_layers")) is not None:
+        _check_out_layers(pipeline, layers)
     for key, expression in _NEEDS.items():
         if key in accepted and key not in settings and expression.search(name):
             raise InputError(f"{name} needs an input: give --{key.removesuffix('_image')}.")

@@ -60,6 +60,8 @@ MISTAKES = {
     "generate MODEL --prompt a --set guidance_scale=NaN": "finite",
     "generate MODEL --prompt a --set sigmas=1": "a JSON list (each item a number)",
     "generate MODEL --prompt a --set 'sigmas=[1 /* first */]'": "comment",
+    "generate MODEL --prompt a --set text_encoder_out_layers=[10,20,32]": "3 numbers up to 31",
+    "generate MODEL --prompt a --set text_encoder_out_layers=[10,20]": "3 numbers up to 31",
     "generate MODEL --prompt a --set latents=[1]": "Tensor",
     "compare MODEL --prompt a --quantization fp8 --set height=tall": "whole number",
     """quantize MODEL --quantization '{"transformer": "fp8", "vea": null}' --out a.safetensors""": "'vae'",
