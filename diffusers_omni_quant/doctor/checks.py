@@ -105,8 +105,7 @@ def check_kernels(device: torch.device) -> tuple[list[dict[str, Any]], list[str]
         bar.update()
 
     # Compiling takes nearly all the time. The models stay on one thread, since Triton's tuner serves one at a time.
-    # A new thread has no CUDA context until it has called CUDA, and cuBLAS would warn of that.
-    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS), initializer=torch.ones(1, device=device).item)
+    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS))
     with logging.tqdm(desc="Checking kernels", total=len(formats) + len(models)) as bar, _watching() as calls:
         try:
             futures = [pool.submit(attempt, *each) for each in formats.items()]

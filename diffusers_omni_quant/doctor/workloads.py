@@ -77,7 +77,9 @@ def _denoise(build: Callable[[torch.device], Any], method: str, device: torch.de
     with torch.no_grad():
         model(**inputs)
     inputs["hidden_states"].requires_grad_()
-    (output := model(**inputs)[0]).backward(torch.randn_like(output))
+    output = model(**inputs)[0]
+    # Through a loss: cuBLAS warns when a matmul is the first work of autograd's thread.
+    (output * torch.randn_like(output)).sum().backward()
 
 
 def _decode_picture(device: torch.device) -> None:
