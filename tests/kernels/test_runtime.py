@@ -56,6 +56,7 @@ def test_the_portable_product_stands_in_where_hopper_s_does_not_build(monkeypatc
             scaled_gemm.launch(x, scales, x, scales, None, torch.bfloat16)
     assert (len(caught), portable.call_count) == (1, 2)
     monkeypatch.setattr(runtime, "triton_obstacle", lambda device: "no kernel is needed from here on")
+    monkeypatch.setattr("diffusers_omni_quant.kernels.int8_gemm.int8_obstacle", lambda device: None)
     model_class, folder = checkpoint("flux2")
     model = model_class.from_pretrained(folder, quantization_config=INT8Config()).to(device)
     assert "no compiler found" in str(report(model))
